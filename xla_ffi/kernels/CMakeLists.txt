@@ -1,4 +1,24 @@
-add_library(jaxcoll_kernels STATIC gemm.cc isa.cc reduce.cc)
+add_library(jaxcoll_kernels STATIC
+  gemm.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc isa.cc reduce.cc)
 target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+# Compiles the inner loops for one vector path. Further arguments are compiler flags.
+function(jaxcoll_add_vector_path name)
+  set(target jaxcoll_kernels_${name})
+  add_library(${target} OBJECT simd/path.cc)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  # The loops are vectorized and unrolled in the source, so -O3 only adds compile time.
+  # Contraction would make finish() round differently from one path to the other.
+  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_sources(jaxcoll_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+jaxcoll_add_vector_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  jaxcoll_add_vector_path(avx2 -DJAXCOLL_AVX2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(jaxcoll_kernels PRIVATE JAXCOLL_HAS_AVX2)
+endif()

@@ -1,0 +1,260 @@
+// Checks gemm() against sums in double. Every array has its exact size, so ASan sees overreads.
+#pragma once
+
+#include <thread>
+#include <vector>
+
+#include "kernels/gemm.h"
+#include "kernels_check.h"
+
+namespace jaxcoll::check {
+
+// The extent of a block that shares a scale, across rows or columns and along K.
+struct Blocks {
+  int64_t outer;
+  int64_t inner;
+};
+
+inline constexpr int64_t kAll = int64_t{1} << 40;
+inline constexpr Blocks kUnscaled = {0, 0};
+inline constexpr Blocks kPerTensor = {kAll, kAll};
+inline constexpr Blocks kPerRow = {1, kAll};
+
+// Indexed (i, k) whichever way it is stored; i is a row of `a` or a column of `b`.
+struct Matrix {
+  Matrix(const Format& format, int64_t count, int64_t depth, bool k_major, Blocks blocks)
+      : format(format),
+        count(count),
+        depth(depth),
+        k_major(k_major),
+        data(count * depth * format.size()) {
+    for (int64_t i = 0; i < count * depth; ++i)
+      format.set_code(data.data(), i, format.random_code());
+    if (blocks.outer == 0) return;
+    const int64_t across = (count - 1) / blocks.outer + 1;
+    const int64_t along = (depth - 1) / blocks.inner + 1;
+    scales.resize(std::max<int64_t>(1, across * along));
+    for (float& scale : scales)
+      scale = static_cast<float>(uniform(0.25, 4)) * (random_bits() % 4 ? 1.0f : -1.0f);
+    outer.resize(blocks.outer == kAll ? 0 : count);
+    inner.resize(blocks.inner == kAll ? 0 : depth);
+    for (int64_t i = 0; i < std::ssize(outer); ++i)
+      outer[i] = i / blocks.outer * (k_major ? 1 : along);
+    for (int64_t k = 0; k < std::ssize(inner); ++k)
+      inner[k] = k / blocks.inner * (k_major ? across : 1);
+  }
+
+  size_t index(int64_t i, int64_t k) const { return k_major ? k * count + i : i * depth + k; }
+  void set(int64_t i, int64_t k, uint32_t code) { format.set_code(data.data(), index(i, k), code); }
+
+  std::vector<double> scaled() const {
+    std::vector<double> values(count * depth);
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t k = 0; k < depth; ++k) {
+        const int64_t at = (outer.empty() ? 0 : outer[i]) + (inner.empty() ? 0 : inner[k]);
+        values[i * depth + k] =
+            format.at(data.data(), index(i, k)) * (scales.empty() ? 1 : scales[at]);
+      }
+    }
+    return values;
+  }
+
+  Operand operand() const {
+    const auto pointer = [](const auto& array) { return array.empty() ? nullptr : array.data(); };
+    return {data.data(), format.type, {pointer(scales), pointer(outer), pointer(inner)}};
+  }
+
+  Format format;
+  int64_t count;
+  int64_t depth;
+  bool k_major;
+  std::vector<std::byte> data;
+  std::vector<float> scales;
+  std::vector<int64_t> outer;
+  std::vector<int64_t> inner;
+};
+
+inline int team_runs = 0;
+
+inline Team make_team(int size) {
+  if (size == 1) return {};
+  return {size, [size](int64_t tasks, const std::function<void(int64_t, int)>& body) {
+            ++team_runs;
+            const auto work = [&](int worker) {
+              for (int64_t task = worker; task < tasks; task += size) body(task, worker);
+            };
+            std::vector<std::thread> others;
+            for (int worker = 1; worker < size; ++worker) others.emplace_back(work, worker);
+            work(0);
+            for (std::thread& other : others) other.join();
+          }};
+}
+
+inline std::vector<float> multiply(const Matrix& a, const Matrix& b, int team_size) {
+  std::vector<float> c(a.count * b.count, NAN);
+  gemm({a.count, b.count, a.depth, a.operand(), b.operand(), !b.k_major, c.data()},
+       make_team(team_size));
+  return c;
+}
+
+inline void check_product(const char* what, const Matrix& a, const Matrix& b, int team_size = 3) {
+  const auto failed = [&](const auto&... details) {
+    fail("gemm, ", what, ": ", a.format.name, " @ ", b.format.name, b.k_major ? "" : " transposed",
+         ", m=", a.count, " k=", a.depth, " n=", b.count, ", with ", a.scales.size(), " and ",
+         b.scales.size(), " scales: ", details...);
+  };
+  const std::vector<float> c = multiply(a, b, 1);
+  const std::vector<float> shared = multiply(a, b, team_size);
+  const std::vector<double> x = a.scaled();
+  const std::vector<double> y = b.scaled();
+  for (int64_t at = 0; at < std::ssize(c); ++at) {
+    const int64_t i = at / b.count;
+    const int64_t j = at % b.count;
+    if (!same(c[at], shared[at])) failed("c[", i, ", ", j, "] depends on the team");
+    double wanted = 0;
+    double magnitude = 0;
+    for (int64_t k = 0; k < a.depth; ++k) {
+      const double term = x[i * a.depth + k] * y[j * a.depth + k];
+      wanted += term;
+      magnitude += std::fabs(term);
+    }
+    const bool right =
+        std::isfinite(wanted) ? std::fabs(c[at] - wanted) <= 2e-6 * magnitude : same(c[at], wanted);
+    if (!right) failed("c[", i, ", ", j, "] is ", c[at], ", wanted ", wanted);
+  }
+}
+
+inline constexpr Format kOperands[] = {kF32, kBF16, kF16, kE4M3, kE5M2, kS8};
+// One count of rows for each way of multiplying.
+inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 7, 101};
+
+template <class Array>
+auto pick(const Array& options) {
+  return options[random_bits() % std::size(options)];
+}
+
+inline void test_types_and_sizes(bool k_major) {
+  for (const Format& a : kOperands) {
+    for (const Format& b : kOperands) {
+      require(is_gemm_operand(b.type), "an operand type is refused");
+      for (const int64_t m : kRowCounts) {
+        const Blocks blocks = b.size() == 1 ? kPerRow : kUnscaled;
+        check_product("type pairs", {a, m, 53, false, kPerRow}, {b, 67, 53, k_major, blocks});
+      }
+    }
+  }
+  for (const Format& format : kOperands) {
+    for (int64_t m = 0; m <= 13; ++m) {
+      for (const int64_t n : {0, 1, 15, 16, 33, 64, 135}) {
+        for (const int64_t k : {0, 1, 3, 15, 16, 17, 71}) {
+          check_product("sizes", {format, m, k, false, kUnscaled},
+                        {format, n, k, k_major, kUnscaled});
+        }
+      }
+    }
+  }
+}
+
+inline void test_scale_maps(bool k_major) {
+  constexpr Blocks kMaps[] = {kUnscaled, kPerTensor, kPerRow, {1, 128}, {128, 128},
+                              {1, 32},   {1, 1},     {3, 5},  {7, 19},  {kAll, 40}};
+  for (const Blocks& blocks : kMaps) {
+    for (const Format& b : {kE4M3, kE5M2, kS8, kBF16}) {
+      for (const int64_t m : kRowCounts) {
+        const auto k = static_cast<int64_t>(130 + random_bits() % (m < 100 ? 600 : 100));
+        const auto n = static_cast<int64_t>(64 + random_bits() % 100);
+        check_product("scale maps", {pick(kOperands), m, k, false, pick(kMaps)},
+                      {b, n, k, k_major, blocks});
+      }
+    }
+  }
+}
+
+// Each crosses the edges of the cache blocks, and is large enough to be shared.
+inline void test_blocks_and_teams(bool k_major) {
+  constexpr int64_t kShapes[][3] = {{1, 8301, 195}, {2, 301, 4203},  {4, 4133, 193},
+                                    {5, 9001, 131}, {17, 2101, 275}, {130, 531, 291},
+                                    {1103, 521, 19}};
+  for (const auto& [m, k, n] : kShapes) {
+    for (const Format& format : {kE4M3, kBF16}) {
+      const Blocks blocks = format.size() == 1 ? Blocks{1, 96} : kUnscaled;
+      const int before = team_runs;
+      check_product("blocks", {format, m, k, false, blocks}, {format, n, k, k_major, blocks});
+      require(team_runs > before, "a large problem did not use the team");
+    }
+  }
+  check_product("a large team", {kE4M3, 200, 600, false, kPerRow},
+                {kE4M3, 300, 600, k_major, kPerRow}, 17);
+  const int before = team_runs;
+  check_product("a small problem", {kE4M3, 8, 64, false, kPerRow},
+                {kE4M3, 256, 64, k_major, kPerRow});
+  require(team_runs == before, "a small problem used the team");
+}
+
+// Each row or column holds one code among zeros, so any error in it shows, as does a stray NaN.
+inline Matrix all_codes(const Format& format, int64_t first, int64_t count, int64_t depth,
+                        bool k_major) {
+  Matrix x(format, count, depth, k_major, format.size() == 1 ? kPerRow : kUnscaled);
+  std::fill(x.data.begin(), x.data.end(), std::byte{0});
+  for (int64_t i = 0; i < count; ++i) x.set(i, (first + i) % depth, first + i);
+  return x;
+}
+
+inline void test_all_codes(bool k_major) {
+  for (const Format& format : {kE4M3, kE5M2, kS8}) {
+    for (const int64_t m : kRowCounts) {
+      for (const int64_t k : {1, 37, 64}) {
+        check_product("codes of b", {kF32, m, k, false, kPerRow},
+                      all_codes(format, 0, 259, k, k_major));
+      }
+      const Matrix b(kE4M3, 65, 37, k_major, kPerRow);
+      for (int64_t first = 0; first < 256; first += m) {
+        check_product("codes of a", all_codes(format, first, m, 37, false), b);
+      }
+    }
+  }
+  check_product("codes of b", {kF32, 1, 17, false, kUnscaled},
+                all_codes(kF16, 0, 65536, 17, k_major));
+}
+
+// The scaled operands and their product are well inside f32's range, but a scale times 256, or a
+// sum that lacks one of its scales, is not.
+inline void test_extreme_scales(bool k_major) {
+  struct Case {
+    uint32_t a_code;
+    float a_scale;
+    uint32_t b_code;
+    float b_scale;
+  };
+  constexpr Case kCases[] = {{0x01, 1e38f, 0x7e, 1e-30f}, {0x7e, 1e-30f, 0x01, 1e38f},
+                             {0x01, 1e-34f, 0x01, 1e30f}, {0x01, 1e30f, 0x01, 1e-34f},
+                             {0x7e, 1e35f, 0x7e, 1e-37f}, {0x01, 1e-4f, 0x01, 1e38f}};
+  for (const Case& c : kCases) {
+    for (const int64_t m : kRowCounts) {
+      Matrix a(kE4M3, m, 48, false, kPerRow);
+      Matrix b(kE4M3, 70, 48, k_major, kPerRow);
+      std::fill(a.data.begin(), a.data.end(), static_cast<std::byte>(c.a_code));
+      std::fill(b.data.begin(), b.data.end(), static_cast<std::byte>(c.b_code));
+      std::fill(a.scales.begin(), a.scales.end(), c.a_scale);
+      std::fill(b.scales.begin(), b.scales.end(), c.b_scale);
+      check_product("extreme scales", a, b);
+    }
+  }
+  // One extreme row changes how the others are computed, and must do so for every team alike.
+  Matrix a(kE4M3, 40, 5000, false, kPerRow);
+  a.scales[0] = 1e25f;
+  check_product("one extreme row", a, {kE4M3, 50, 5000, k_major, kPerRow});
+}
+
+inline void test_gemm() {
+  require(!is_gemm_operand(DType::kF64), "f64 is accepted as an operand");
+  for (const bool k_major : {true, false}) {
+    test_types_and_sizes(k_major);
+    test_scale_maps(k_major);
+    test_blocks_and_teams(k_major);
+    test_all_codes(k_major);
+    test_extreme_scales(k_major);
+  }
+}
+
+}  // namespace jaxcoll::check

@@ -1,0 +1,114 @@
+// What the kernel tests share: number formats worked out from their definitions, in double.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <random>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/dtype.h"
+
+namespace jaxcoll::check {
+
+template <class... Args>
+[[noreturn]] void fail(const Args&... args) {
+  std::ostringstream message;
+  message.precision(10);
+  (message << ... << args);
+  throw std::runtime_error(message.str());
+}
+
+inline void require(bool condition, const char* message) {
+  if (!condition) fail(message);
+}
+
+inline uint64_t random_bits() {
+  static std::mt19937_64 engine(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat
+  return engine();
+}
+
+inline double uniform(double low, double high) {
+  return low + (high - low) * static_cast<double>(random_bits() >> 11) * 0x1p-53;
+}
+
+template <class T>
+T get(const std::byte* data, size_t i) {
+  T value;
+  std::memcpy(&value, data + i * sizeof value, sizeof value);
+  return value;
+}
+
+template <class T>
+void put(std::byte* data, size_t i, T value) {
+  std::memcpy(data + i * sizeof value, &value, sizeof value);
+}
+
+struct Format {
+  DType type;
+  const char* name;
+  int exponent_bits;
+  int mantissa_bits;
+
+  int bias() const { return (1 << (exponent_bits - 1)) - 1; }
+  size_t size() const { return size_of(type); }
+
+  uint32_t code(const std::byte* data, size_t i) const {
+    if (size() == 4) return get<uint32_t>(data, i);
+    return size() == 2 ? get<uint16_t>(data, i) : get<uint8_t>(data, i);
+  }
+
+  void set_code(std::byte* data, size_t i, uint64_t code) const {
+    std::memcpy(data + i * size(), &code, size());
+  }
+
+  double value(uint32_t code) const {
+    if (type == DType::kS8) return static_cast<int8_t>(code);
+    const int top = (1 << exponent_bits) - 1;
+    const int one = 1 << mantissa_bits;
+    const int exponent = static_cast<int>(code >> mantissa_bits) & top;
+    const int fraction = static_cast<int>(code & (one - 1));
+    double x = exponent == 0 ? std::ldexp(fraction, 1 - bias() - mantissa_bits)
+                             : std::ldexp(one + fraction, exponent - bias() - mantissa_bits);
+    if (exponent == top && type != DType::kF8E4M3FN) x = fraction ? NAN : INFINITY;
+    if (exponent == top && fraction == one - 1) x = NAN;
+    return code >> (exponent_bits + mantissa_bits) ? -x : x;
+  }
+
+  double at(const std::byte* data, size_t i) const { return value(code(data, i)); }
+
+  // To nearest even. The 8-bit floats saturate.
+  double round(double x) const {
+    if (std::isnan(x) || x == 0) return x;
+    const double largest =
+        type == DType::kF8E4M3FN ? 448 : std::ldexp(2 - std::ldexp(1, -mantissa_bits), bias());
+    if (std::isfinite(x)) {
+      const int step = std::max(std::ilogb(x), 1 - bias()) - mantissa_bits;
+      x = std::ldexp(std::nearbyint(std::ldexp(x, -step)), step);
+    }
+    return std::fabs(x) <= largest ? x : std::copysign(size() == 1 ? largest : INFINITY, x);
+  }
+
+  // A finite value; below 2 in the wide formats, so that sums of them are too.
+  uint32_t random_code() const {
+    if (type == DType::kS8) return random_bits() & 0xff;
+    const uint64_t exponent = bias() - random_bits() % 8;
+    const uint64_t sign = random_bits() & 1;
+    return (sign << exponent_bits | exponent) << mantissa_bits |
+           random_bits() >> (64 - mantissa_bits);
+  }
+};
+
+inline constexpr Format kF32 = {DType::kF32, "f32", 8, 23};
+inline constexpr Format kBF16 = {DType::kBF16, "bf16", 8, 7};
+inline constexpr Format kF16 = {DType::kF16, "f16", 5, 10};
+inline constexpr Format kE4M3 = {DType::kF8E4M3FN, "e4m3fn", 4, 3};
+inline constexpr Format kE5M2 = {DType::kF8E5M2, "e5m2", 5, 2};
+inline constexpr Format kS8 = {DType::kS8, "s8", 0, 0};
+
+inline bool same(double x, double y) { return x == y || (std::isnan(x) && std::isnan(y)); }
+
+}  // namespace jaxcoll::check

@@ -1,0 +1,99 @@
+// What the two GEMM strategies share: reading scales, decoding `a`, and splitting work.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/gemm.h"
+#include "kernels/path.h"
+#include "kernels/scratch.h"
+
+namespace jaxcoll::kernels {
+
+constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
+constexpr int64_t round_up(int64_t x, int64_t y) { return ceil_div(x, y) * y; }
+
+// A row length in floats that is an odd number of cache lines, so rows fall into different sets.
+constexpr int64_t padded_stride(int64_t length) { return (ceil_div(length, 16) | 1) * 16; }
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// One of `parts` nearly equal pieces of [0, length), which are cut at multiples of `unit`.
+inline Range piece(int64_t length, int64_t unit, int64_t parts, int64_t index) {
+  const int64_t units = ceil_div(length, unit);
+  const auto cut = [&](int64_t i) {
+    return std::min(length, (units / parts * i + std::min(i, units % parts)) * unit);
+  };
+  return {cut(index), cut(index + 1)};
+}
+
+inline int64_t element_size(const Operand& x) { return static_cast<int64_t>(size_of(x.type)); }
+inline const std::byte* bytes(const Operand& x) { return static_cast<const std::byte*>(x.data); }
+
+// The scales of one row of `a` or column of `b`, to be indexed by Run::inner.
+inline const float* scales_of(const Scale& scale, int64_t i) {
+  static constexpr float kOne = 1;
+  if (!scale.values) return &kOne;
+  return scale.outer ? scale.values + scale.outer[i] : scale.values;
+}
+
+// Cuts a stretch of K where an operand's scales change.
+class Runs {
+ public:
+  Runs(const Scale& scale, int64_t max_length)
+      : inner_(scale.values ? scale.inner : nullptr), runs_(inner_ ? max_length : 1) {}
+
+  // Valid until the next call.
+  std::span<const Run> cut(Range depth);
+
+ private:
+  const int64_t* inner_;
+  Scratch<Run> runs_;
+};
+
+// Lays the scales of some columns of `b` side by side.
+class ColumnFactors {
+ public:
+  // `readable` factors may be read of each result; those past the columns mean nothing.
+  ColumnFactors(const Scale& scale, Range columns, int64_t readable);
+
+  // Points into the caller's scales if they already lie that way, and else fills `spare`.
+  const float* at(int64_t inner, float* spare) const;
+
+ private:
+  const Scale& scale_;
+  Range columns_;
+  int64_t readable_;
+  bool adjacent_;
+};
+
+// Decodes and scales a block of `a`.
+void decode_a(const Path& path, const Gemm& problem, Range rows, Range depth, float* out,
+              int64_t stride);
+
+// How many workers have enough to do to be worth waking.
+int64_t useful_workers(const Gemm& problem, const Team& team);
+
+template <class Body>
+void run_tasks(const Team& team, int64_t workers, int64_t tasks, const Body& body) {
+  if (workers > 1 && tasks > 1) {
+    team.run(tasks, [&body](int64_t task, int /*worker*/) { body(task); });
+  } else {
+    for (int64_t task = 0; task < tasks; ++task) body(task);
+  }
+}
+
+// Decodes blocks of both operands into cache-sized scratch. Takes any problem that is not empty.
+void gemm_packed(const Path& path, const Gemm& problem, const Team& team);
+
+// Decodes `b` in registers. False, with `c` untouched, if the problem does not suit that.
+bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team);
+
+}  // namespace jaxcoll::kernels

@@ -1,0 +1,139 @@
+// Decodes and scales operands into f32 scratch.
+#pragma once
+
+#include "kernels/path.h"
+#include "kernels/simd/primitives.h"
+
+namespace jaxcoll::kernels::JAXCOLL_PATH {
+
+// The gain is a multiplication of its own because a large scale times the gain would overflow.
+template <DType kType>
+JAXCOLL_INLINE void decode_scaled(const std::byte* in, F32 low, F32 high, void* out) {
+  F32 x[2];
+  decode<kType>(in, x);
+  store(out, x[0] * kGain<kType> * low);
+  store(static_cast<float*>(out) + kLanes, x[1] * kGain<kType> * high);
+}
+
+template <DType kType>
+void decode_row(const std::byte* in, int64_t begin, const Run* runs, int64_t run_count,
+                const float* scales, float* out) {
+  int64_t k = begin;
+  for (const Run* run = runs; run != runs + run_count; ++run) {
+    const F32 factor = splat(scales[run->inner]);
+    const int64_t end = run->end;
+    for (; k + kPanel <= end; k += kPanel) {
+      decode_scaled<kType>(in + k * kSize<kType>, factor, factor, out + (k - begin));
+    }
+    if (k == end) continue;
+    std::byte padded[kPanel * kSize<kType>] = {};
+    float values[kPanel];
+    __builtin_memcpy(padded, in + k * kSize<kType>, (end - k) * kSize<kType>);
+    decode_scaled<kType>(padded, factor, factor, values);
+    __builtin_memcpy(out + (k - begin), values, (end - k) * sizeof(float));
+    k = end;
+  }
+}
+
+// Calls body(in, out, panel) for each row of each panel. The rows of a weight are often a power of
+// two apart, and would evict each other if a cache line were not used up in one visit.
+template <int64_t kInBytes, int64_t kOutBytes, class Body>
+JAXCOLL_INLINE void visit_panels(const Panels p, Body body) {
+  constexpr int64_t kGroup = kCacheLine / (kPanel * kInBytes);
+  int64_t j = 0;
+  for (; j + kGroup <= p.count; j += kGroup) {
+    for (int64_t k = 0; k < p.depth; ++k) {
+      JAXCOLL_UNROLL
+      for (int64_t g = 0; g < kGroup; ++g) {
+        body(p.in + k * p.row_stride + (j + g) * kPanel * kInBytes,
+             p.out + (j + g) * p.panel_stride + k * kPanel * kOutBytes, j + g);
+      }
+    }
+  }
+  for (; j < p.count; ++j) {
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < p.depth; ++k) {
+      body(p.in + k * p.row_stride + j * kPanel * kInBytes,
+           p.out + j * p.panel_stride + k * kPanel * kOutBytes, j);
+    }
+  }
+}
+
+template <DType kType>
+void panels_to_f32(const Panels& panels, const float* factors) {
+  visit_panels<kSize<kType>, 4>(panels, [factors](const std::byte* in, std::byte* out, int64_t j) {
+    const float* own = factors + j * kPanel;
+    decode_scaled<kType>(in, load<F32>(own), load<F32>(own + kLanes), out);
+  });
+}
+
+template <DType kType>
+void panels_to_f16(const Panels& panels) {
+  visit_panels<1, 2>(panels, [](const std::byte* in, std::byte* out, int64_t /*j*/) {
+    store(out, load_halves<kType>(in));
+  });
+}
+
+// Transposes 16 bytes from each of a panel's rows. Each round of zips rotates the bits of an
+// element's index by one, until the row's bits are the lowest.
+template <int64_t kBytes>
+JAXCOLL_INLINE void transpose_block(const std::byte* const* rows, int64_t offset, std::byte* out) {
+  constexpr int kRows = kBytes == 4 ? 4 : 8;
+  constexpr int kGroups = 8 / kRows;
+  JAXCOLL_UNROLL
+  for (int64_t group = 0; group < kGroups; ++group) {
+    U32 x[kRows];
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kRows; ++i) x[i] = load_blocks(rows + group * kLanes + i, kRows, offset);
+    JAXCOLL_UNROLL
+    for (int round = 0; round < (kRows == 4 ? 2 : 3); ++round) {
+      U32 y[kRows];
+      JAXCOLL_UNROLL
+      for (int64_t i = 0; i < kRows / 2; ++i)
+        zip<kBytes>(x[i], x[i + kRows / 2], y[2 * i], y[2 * i + 1]);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) x[i] = y[i];
+    }
+    JAXCOLL_UNROLL
+    for (int64_t i = 0; i < kRows; ++i) {
+      store(out + (i * kGroups + group) * kVectorBytes, kBytes == 1 ? zip_blocks(x[i]) : x[i]);
+    }
+  }
+}
+
+// Transposing before decoding moves up to four times fewer bytes. Spare columns repeat the last.
+template <int64_t kBytes>
+void transpose(const std::byte* in, int64_t stride, int64_t columns, int64_t depth,
+               std::byte* out) {
+  const std::byte* rows[kPanel];
+  for (int64_t j = 0; j < kPanel; ++j) rows[j] = in + lesser(j, columns - 1) * stride;
+  const int64_t length = depth * kBytes;
+  if (length < 16) {
+    for (int64_t at = 0; at < length; at += kBytes) {
+      for (int64_t j = 0; j < kPanel; ++j) {
+        __builtin_memcpy(out + at * kPanel + j * kBytes, rows[j] + at, kBytes);
+      }
+    }
+    return;
+  }
+  for (int64_t next = 0; next < length; next += 16) {
+    const int64_t at = lesser(next, length - 16);
+    transpose_block<kBytes>(rows, at, out + at * kPanel);
+  }
+}
+
+// Overwrites the rest of the last vector.
+inline bool amplify(float* values, int64_t count, float gain) {
+  for (int64_t i = count; i % kLanes != 0; ++i) values[i] = 0;
+  S32 extreme = {};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const F32 x = load<F32>(values + i);
+    const S32 magnitude = S32(x) & 0x7fffffff;
+    extreme |= (magnitude > 0) & (magnitude < ((127 - 60) << 23));
+    extreme |= (magnitude > ((127 + 60) << 23)) & (magnitude < 0x7f800000);
+    store(values + i, x * gain);
+  }
+  return sum_lanes(__builtin_convertvector(extreme, F32)) == 0;
+}
+
+}  // namespace jaxcoll::kernels::JAXCOLL_PATH

@@ -1,0 +1,119 @@
+// The primitives of the portable path: 128-bit vectors, which become SSE2 or NEON.
+#pragma once
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+#include "kernels/simd/vector.h"
+
+namespace jaxcoll::kernels::portable {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+// x * y + z, fused where the CPU always can.
+JAXCOLL_INLINE F32 mul_add(F32 x, F32 y, F32 z) {
+#ifdef __aarch64__
+  return vfmaq_f32(z, x, y);
+#else
+  return x * y + z;
+#endif
+}
+
+JAXCOLL_INLINE float sum_lanes(F32 x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+// Fills the vector's i-th 16-byte block from rows[i * step] + offset.
+JAXCOLL_INLINE U32 load_blocks(const std::byte* const* rows, int /*step*/, int64_t offset) {
+  return load<U32>(*rows + offset);
+}
+
+// Interleaves elements of kBytes, within each 16-byte block.
+template <int64_t kBytes>
+JAXCOLL_INLINE void zip(U32 first, U32 second, U32& low, U32& high) {
+  if constexpr (kBytes == 1) {
+    const auto x = Vector<uint8_t>(first);
+    const auto y = Vector<uint8_t>(second);
+    low =
+        U32(__builtin_shufflevector(x, y, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));
+    high = U32(__builtin_shufflevector(x, y, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30,
+                                       15, 31));
+  } else if constexpr (kBytes == 2) {
+    const auto x = Vector<uint16_t>(first);
+    const auto y = Vector<uint16_t>(second);
+    low = U32(__builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11));
+    high = U32(__builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15));
+  } else {
+    low = __builtin_shufflevector(first, second, 0, 4, 1, 5);
+    high = __builtin_shufflevector(first, second, 2, 6, 3, 7);
+  }
+}
+
+// Puts the first 8 bytes of every block before the last 8 bytes of every block.
+JAXCOLL_INLINE U32 zip_blocks(U32 x) { return x; }
+
+// `top` has an f16 in its high bits. No step makes an f32 subnormal, which XLA's flags would flush.
+JAXCOLL_INLINE F32 widen_half(U32 top) {
+  constexpr int kRebias = 112 << 23;
+  const S32 magnitude = S32(top & 0x7fffffff) >> 3;
+  const S32 subnormal = magnitude < (1 << 23);
+  const S32 special = magnitude >= (31 << 23);
+  const S32 bits = magnitude + kRebias + (special & kRebias) + (subnormal & (1 << 23));
+  const F32 value = F32(bits) - F32(subnormal & (kRebias + (1 << 23)));
+  return F32(U32(value) | (top & 0x80000000));
+}
+
+// A panel's width of elements in 16-bit lanes. The 8-bit floats become f16, divided by kGain.
+template <DType kType>
+JAXCOLL_INLINE U32 load_halves(const std::byte* in) {
+  if constexpr (kSize<kType> == 2) return load<U32>(in);
+  U32 words;
+  U32 unused;
+  zip<1>(U32{}, U32(Vector<uint64_t>{load<uint64_t>(in), 0}), words, unused);
+  if constexpr (kType != DType::kF8E4M3FN) return words;
+  // The top exponent bit is a copy of the sign. Clear it, except in the NaN codes, which carry.
+  const auto shifted = Vector<uint16_t>(Vector<int16_t>(words) >> 1);
+  return U32(shifted ^ ((shifted + 0x80) & 0x4000));
+}
+
+// Reads kCount vectors' worth of elements, as their values divided by kGain.
+template <DType kType, int kCount>
+JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
+  JAXCOLL_UNROLL
+  for (int v = 0; v < kCount; v += 2, in += kPanel * kSize<kType>) {
+    if constexpr (kType == DType::kF32) {
+      out[v] = load<F32>(in);
+      out[v + 1] = load<F32>(in + kVectorBytes);
+    } else {
+      U32 top[2];
+      zip<2>(U32{}, load_halves<kType>(in), top[0], top[1]);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kType == DType::kS8) {
+          out[v + i] = __builtin_convertvector(S32(top[i]) >> 24, F32);
+        } else if constexpr (kType == DType::kBF16) {
+          out[v + i] = F32(top[i]);
+        } else {
+          out[v + i] = widen_half(top[i]);
+        }
+      }
+    }
+  }
+}
+
+// Stores lanes that each fit into kBytes.
+template <int64_t kBytes>
+JAXCOLL_INLINE void store_codes(std::byte* out, U32 first, U32 second) {
+  const auto words = __builtin_shufflevector(Vector<uint16_t>(first), Vector<uint16_t>(second), 0,
+                                             2, 4, 6, 8, 10, 12, 14);
+  if constexpr (kBytes == 2) {
+    store(out, words);
+  } else {
+    store(out, __builtin_convertvector(words, Vector<uint8_t, 8>));
+  }
+}
+
+JAXCOLL_INLINE void store_f16(std::byte* out, F32 first, F32 second) {
+  store_codes<2>(out, round_to_code<5, 10, 0x7c00>(first), round_to_code<5, 10, 0x7c00>(second));
+}
+
+}  // namespace jaxcoll::kernels::portable

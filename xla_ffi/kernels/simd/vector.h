@@ -1,0 +1,96 @@
+// The vector types that the inner loops are written over.
+//
+// Everything in this folder is compiled once for each path, into that path's namespace. It must
+// call no inline function or template from outside, the standard library's included: the linker
+// keeps one copy of each, and might hand the AVX2 one to a CPU without AVX2.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/dtype.h"
+
+#ifdef JAXCOLL_AVX2
+#define JAXCOLL_PATH avx2
+#define JAXCOLL_VECTOR_BYTES 32
+#else
+#define JAXCOLL_PATH portable
+#define JAXCOLL_VECTOR_BYTES 16
+#endif
+
+// Arrays of vectors stay in registers only if all that touches them is inlined and unrolled.
+#define JAXCOLL_INLINE [[gnu::always_inline]] inline
+#define JAXCOLL_UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxcoll::kernels::JAXCOLL_PATH {
+
+inline constexpr int64_t kVectorBytes = JAXCOLL_VECTOR_BYTES;
+inline constexpr int64_t kLanes = kVectorBytes / 4;
+inline constexpr int64_t kPanel = 2 * kLanes;
+
+template <class T, int64_t kBytes = kVectorBytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kBytes)));  // GCC drops the attribute from a `using`
+};
+template <class T, int64_t kBytes = kVectorBytes>
+using Vector = typename VectorOf<T, kBytes>::Type;
+
+using F32 = Vector<float>;
+using S32 = Vector<int32_t>;
+using U32 = Vector<uint32_t>;
+
+template <DType kType>
+inline constexpr int64_t kSize = size_of(kType);
+
+// Moved into an f16's fields, an e4m3fn code has the wrong exponent bias.
+template <DType kType>
+inline constexpr float kGain = kType == DType::kF8E4M3FN ? 256 : 1;
+
+template <class V>
+JAXCOLL_INLINE V load(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+JAXCOLL_INLINE void store(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps every value, -0 included, so it compiles to the broadcast alone.
+JAXCOLL_INLINE F32 splat(float value) { return value - F32{}; }
+
+JAXCOLL_INLINE int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
+
+// Takes an integer because the address may lie outside every object.
+JAXCOLL_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);  // NOLINT(*-int-to-ptr)
+}
+
+JAXCOLL_INLINE void prefetch(const void* base, int64_t offset) {
+  prefetch(reinterpret_cast<uintptr_t>(base) + offset);
+}
+
+// Rounds to nearest even into a float format narrower than f32. Magnitudes stop at the code
+// kLimit: the largest finite one to saturate, or that of infinity.
+template <int kExponent, int kMantissa, int kLimit>
+JAXCOLL_INLINE U32 round_to_code(F32 x) {
+  constexpr int kDropped = 23 - kMantissa;
+  constexpr int kRebias = (128 - (1 << (kExponent - 1))) << 23;
+  constexpr int kSmallestNormal = kRebias + (1 << 23);
+  constexpr int kLimitBits = kRebias + (kLimit << kDropped);
+  // The last place of this number is worth one subnormal step, so adding it does the rounding.
+  const S32 aligner = S32{} + (kSmallestNormal + (kDropped << 23));
+
+  const S32 magnitude = S32(x) & 0x7fffffff;
+  const S32 bits = magnitude < kLimitBits ? magnitude : kLimitBits;
+  const S32 half = ((1 << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1);
+  const S32 normal = (bits - kRebias + half) >> kDropped;
+  const S32 subnormal = S32(F32(bits) + F32(aligner)) - aligner;
+  const S32 nan = (magnitude > 0x7f800000) & ((1 << (kExponent + kMantissa)) - 1);
+  const U32 sign = U32(x) >> 31 << (kExponent + kMantissa);
+  return U32((bits < kSmallestNormal ? subnormal : normal) | nan) | sign;
+}
+
+}  // namespace jaxcoll::kernels::JAXCOLL_PATH
