@@ -1,0 +1,41 @@
+// The CPU back end: starts an op, and hands it to the runtime if it has to wait.
+#include "handlers/entry.h"
+#include "ops/ops.h"
+#include "runtime/engine.h"
+
+namespace jaxcoll {
+namespace {
+
+struct CpuInstance : Instance {
+  explicit CpuInstance(Attributes attributes)
+      : site(std::move(attributes.placement)), params(std::move(attributes.params)) {}
+
+  Site site;
+  std::vector<int64_t> params;
+};
+
+}  // namespace
+
+std::unique_ptr<Instance> instantiate(Attributes attributes) {
+  return std::make_unique<CpuInstance>(std::move(attributes));
+}
+
+XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
+  auto& instance = static_cast<CpuInstance&>(frame.instance());
+  auto call = std::make_unique<Call>(instance.site, frame.device_ordinal(), *frame.position(),
+                                     frame.run_id(), frame.hash_shapes());
+  const auto op = [&](Call& started) {
+    const Request request = decode(target, frame, instance.params, started.group.size());
+    return std::visit([&](const auto& decoded) { return run(started, decoded); }, request);
+  };
+  call->start(std::ref(op));
+  if (call->is_done()) {
+    const std::optional<std::string>& error = call->error();
+    return error ? frame.error(*error) : nullptr;
+  }
+  call->operands = frame.describe_arguments();
+  park(std::move(call), frame.defer());
+  return nullptr;
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,64 @@
+// One call from XLA, through its C interface: the same for every target and back end.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/requests.h"
+#include "runtime/placement.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxcoll {
+
+// Every target has the same attributes. They are read once, when XLA instantiates the call.
+struct Attributes {
+  Placement placement;
+  std::vector<int64_t> params;  // their meaning is the target's
+};
+
+// What a back end keeps for each compiled call.
+class Instance {
+ public:
+  virtual ~Instance() = default;
+};
+
+class Frame {
+ public:
+  explicit Frame(XLA_FFI_CallFrame* frame) : frame_(frame) {}
+
+  XLA_FFI_CallFrame* raw() const { return frame_; }
+
+  // XLA's question on registration. Answers it, if that is what this call is.
+  bool answer_metadata() const;
+
+  Attributes attributes() const;
+  void set_instance(std::unique_ptr<Instance> instance) const;
+  Instance& instance() const;
+
+  // The first operand, the device's position in the mesh, is not counted among the arguments.
+  const int32_t* position() const;
+  size_t arguments() const { return frame_->args.size - 1; }
+  size_t results() const { return frame_->rets.size; }
+  Array argument(size_t index) const;
+  Array result(size_t index) const;
+
+  int device_ordinal() const;
+  int64_t run_id() const;
+  uint64_t hash_shapes() const;
+  // The arguments that have any dimension, like "float32[4,3], int32[2]".
+  std::string describe_arguments() const;
+
+  XLA_FFI_Error* error(const std::string& message) const;
+  // Tells XLA that the call goes on. The function returned ends it, with an error or without.
+  std::function<void(const std::optional<std::string>&)> defer() const;
+
+ private:
+  void require_ok(XLA_FFI_Error* error) const;
+
+  XLA_FFI_CallFrame* frame_;
+};
+
+}  // namespace jaxcoll

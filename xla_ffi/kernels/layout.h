@@ -1,0 +1,36 @@
+// A stream of bytes that lies scattered in memory, and copies between two such streams.
+#pragma once
+
+#include <cstddef>
+
+namespace jaxcoll {
+
+struct Extent {
+  std::byte* data;
+  size_t end;  // the stream position just past this extent
+};
+
+// `count` runs of `run` bytes, `stride` apart, or else a list of `count` non-empty extents.
+struct Layout {
+  std::byte* base = nullptr;
+  size_t run = 0;
+  size_t stride = 0;
+  size_t count = 0;
+  const Extent* extents = nullptr;
+
+  static Layout dense(const void* data, size_t bytes) {
+    return {static_cast<std::byte*>(const_cast<void*>(data)), bytes, bytes, 1};
+  }
+
+  size_t size() const { return extents != nullptr ? extents[count - 1].end : run * count; }
+  bool is_dense() const { return extents == nullptr && count <= 1; }
+
+  // Strided layouts only: the address of a stream position.
+  std::byte* at(size_t position) const { return base + position / run * stride + position % run; }
+};
+
+// Copies `bytes` from stream position `from_position` of `from` to `to_position` of `to`.
+void copy(const Layout& to, size_t to_position, const Layout& from, size_t from_position,
+          size_t bytes);
+
+}  // namespace jaxcoll

@@ -1,0 +1,132 @@
+#include "runtime/failures.h"
+
+#include "runtime/device_state.h"
+
+namespace jaxcoll {
+namespace {
+
+// Long enough for every stalled device to have said so, and for a failure to have spread.
+constexpr Time kSettle = 500 * kMillisecond;
+
+template <typename Predicate>
+std::optional<FailureRecord> find_failure(const Device& device, Predicate matches) {
+  const auto& ring = device.endpoint.failures;
+  const uint64_t count = device.endpoint.failure_count;
+  for (uint64_t age = 1; age <= std::min<uint64_t>(count, ring.size()); ++age) {
+    FailureRecord record;
+    if (ring[(count - age) % ring.size()].read(record) && matches(record)) return record;
+  }
+  return std::nullopt;
+}
+
+std::optional<StallRecord> stall_of(const Call& call, int rank) {
+  StallRecord stall;
+  if (call.group.members[rank]->endpoint.stall.read(stall) && stall.group != 0) return stall;
+  return std::nullopt;
+}
+
+std::vector<int> missing_ranks(const Call& call) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < call.group.size(); ++rank) {
+    if (call.watch().peer(rank) == Watch::Peer::kMissing) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// A device runs one launch at a time. So if a missing rank waits for this group in another launch,
+// neither can ever finish, and there is no point in sitting out the timeout.
+std::optional<Failure> deadlock(const Call& call) {
+  std::optional<Failure> dispute;
+  bool all_elsewhere = true;
+  for (const int rank : missing_ranks(call)) {
+    const auto stall = stall_of(call, rank);
+    if (!stall || stall->group != call.group.id || stall->launch == call.launch) {
+      all_elsewhere = false;
+      continue;
+    }
+    const auto theirs = static_cast<uint32_t>(stall->launch);
+    if (theirs - call.launch < kSameProgram) {
+      return Failure{cat(call.describe(rank), " skipped this call, ", signature(call),
+                         ", and waits in a later launch of the program")};
+    }
+    if (call.launch - theirs < kSameProgram) return std::nullopt;  // it will fail and catch up
+    dispute = Failure{
+        cat("the ranks run different programs: ", call.describe(call.group.rank), " is in ",
+            signature(call), " but ", call.describe(rank), " is in ", stall->call.str(),
+            ". All processes must launch the same program, with ", "the same shapes and constants"),
+        true, !call.group.is_local};
+  }
+  // Only with everyone there does everyone learn of it, which lets all start afresh.
+  return all_elsewhere ? dispute : std::nullopt;
+}
+
+Failure timeout(const Call& call) {
+  std::string who;
+  std::string elsewhere;
+  for (const int rank : missing_ranks(call)) {
+    who += cat(who.empty() ? "" : ", ", call.describe(rank));
+    const auto stall = rank != call.group.rank ? stall_of(call, rank) : std::nullopt;
+    if (stall && elsewhere.empty()) {
+      elsewhere = cat("; rank ", rank, " is waiting in ", stall->call.str());
+    }
+  }
+  return {cat("timed out after ", settings.timeout.load(), " s (JAXCOLL_TIMEOUT) waiting for ",
+              who.empty() ? "its peers" : who, " ", call.watch().purpose(), "; this rank is in ",
+              signature(call), elsewhere)};
+}
+
+}  // namespace
+
+void log_failure(Device& device, uint64_t launch, uint64_t disputed, std::string_view cause) {
+  const std::scoped_lock lock(device.local->mutex);
+  // A program with many pending ops must not push its first cause out of the ring.
+  if (disputed == 0 && has_failed(device, launch)) return;
+  FailureRecord record{now(), launch, disputed, {}};
+  record.cause.assign(cause);
+  Endpoint& endpoint = device.endpoint;
+  endpoint.failures[endpoint.failure_count % endpoint.failures.size()].write(record);
+  ++endpoint.failure_count;
+}
+
+bool has_failed(const Device& device, uint64_t launch) {
+  const auto matches = [&](auto& record) { return record.launch == launch && !record.disputed; };
+  return find_failure(device, matches).has_value();
+}
+
+std::optional<Failure> inherited_failure(const Call& call, int rank, Time since) {
+  const auto record = find_failure(*call.group.members[rank], [&](const FailureRecord& failure) {
+    const bool same_launch = failure.launch == call.launch_tag();
+    if (failure.disputed == 0) return same_launch;
+    // A disputed launch's number is used again, so it ends only the waits that were under way.
+    return since < failure.time && (same_launch || failure.disputed == call.group.id);
+  });
+  if (!record) return std::nullopt;
+  return Failure{record->cause.str(), false, record->disputed != 0};
+}
+
+std::optional<Failure> diagnose(const Call& call, Time since) {
+  const Watch& watch = call.watch();
+  for (int rank = 0; rank < call.group.size(); ++rank) {
+    if (rank != call.group.rank && watch.peer(rank) == Watch::Peer::kUnneeded) continue;
+    if (auto failure = inherited_failure(call, rank, since)) return failure;
+    Device& device = *call.group.members[rank];
+    if (device.local != nullptr) continue;
+    if (const auto end = device.process.obituary()) {
+      return Failure{cat(call.describe(rank), " is gone: ", *end)};
+    }
+  }
+  const Time waited = now() - since;
+  const bool expired = static_cast<double>(waited) / kSecond > settings.timeout;
+  if (watch.is_collective() && (expired || waited > kSettle)) {
+    if (auto failure = deadlock(call)) return failure;
+  }
+  return expired ? std::optional(timeout(call)) : std::nullopt;
+}
+
+std::string signature(const Call& call) {
+  const std::string& detail = call.placement.detail;
+  return cat(call.placement.name, "(", call.operands,
+             detail.empty() || call.operands.empty() ? "" : ", ", detail, ")");
+}
+
+}  // namespace jaxcoll

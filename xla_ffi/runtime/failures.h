@@ -1,0 +1,28 @@
+// How a failure reaches other ranks, and why a wait will never end.
+//
+// XLA tells peers nothing. So each device logs its failures in shared memory, and a waiting op
+// reads the logs of those it waits for. A failure thus spreads exactly as far as it is depended on.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "runtime/call.h"
+
+namespace jaxcoll {
+
+void log_failure(Device& device, uint64_t launch, uint64_t disputed, std::string_view cause);
+
+// Whether `device` has failed in the launch with this tag.
+bool has_failed(const Device& device, uint64_t launch);
+
+// The failure in the log of `rank` that also ends `call`, which has been waiting since `since`.
+std::optional<Failure> inherited_failure(const Call& call, int rank, Time since);
+
+// Why a parked call should stop waiting, if it should.
+std::optional<Failure> diagnose(const Call& call, Time since);
+
+// What `call` looks like in a message.
+std::string signature(const Call& call);
+
+}  // namespace jaxcoll

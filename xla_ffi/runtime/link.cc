@@ -1,0 +1,282 @@
+#include "runtime/link.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "runtime/device_state.h"
+#include "runtime/failures.h"
+#include "runtime/hash.h"
+#include "runtime/scratch.h"
+
+namespace jaxcoll {
+namespace {
+
+constexpr size_t kEagerBytes = size_t{64} << 10;
+constexpr size_t kChunkBytes = size_t{64} << 10;
+constexpr size_t kLaneBytes = size_t{2} << 20;
+constexpr size_t kDirectBytes = size_t{32} << 10;  // below this the system call costs too much
+constexpr size_t kShortRun = 256;                  // shorter runs are gathered before reducing
+constexpr size_t kGatherBytes = size_t{4} << 10;
+
+}  // namespace
+
+Link::Link(Call& call) : Link(call, mix(call.group.call, call.shapes)) {}
+
+Link::Link(Call& call, uint64_t key)
+    : call_(call),
+      group_(call.group),
+      meeting_(
+          call, mix(group_.id, key),
+          kMaxRounds * (sizeof(Offer) + (group_.is_local ? 0 : group_.size() * sizeof(Mailbox)))),
+      eager_(group_.self().local->eager_bytes),
+      lane_budget_(group_.self().local->lane_bytes) {}
+
+Link::~Link() {
+  // Only after a failure. A stalled peer may yet serve into the lane, so it is never used again.
+  if (lane_.offset != 0) group_.self().process.segment.discard(lane_);
+}
+
+Link::Offer& Link::offer_of(int round, int rank) const {
+  return reinterpret_cast<Offer*>(meeting_.body(rank))[round];
+}
+
+Mailbox& Link::mailbox(int round, int owner, int reader) const {
+  auto* all = reinterpret_cast<Mailbox*>(meeting_.body(owner) + kMaxRounds * sizeof(Offer));
+  return all[round * group_.size() + reader];
+}
+
+int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
+  Offer offer{pieces, 0, value, nullptr};
+  const bool skip_own = pieces.outer == 1 && pieces.parts > 1;
+  const size_t own = skip_own ? pieces.bytes_before(group_.rank, valid) : 0;
+  if (!group_.is_local && valid - own <= kEagerBytes && eager_.try_add(std::bit_ceil(valid))) {
+    const Block block = group_.self().local->pool.take(valid);
+    meeting_.hold(block);
+    offer.eager = block.offset;
+    const Layout to = Layout::dense(group_.self().process.segment.at(block.offset), valid);
+    const Layout from = Layout::dense(pieces.base, valid);
+    const size_t gap = skip_own ? std::min(valid, pieces.start(group_.rank)) : valid;
+    copy(to, 0, from, 0, gap);
+    copy(to, gap + own, from, gap + own, valid - gap - own);
+  }
+  return publish(offer);
+}
+
+int Link::offer(std::span<const Layout> piece_for_each_rank) {
+  return publish({{}, 0, 0, piece_for_each_rank.data()});
+}
+
+int Link::publish(const Offer& offer) {
+  offer_of(rounds_, group_.rank) = offer;
+  if (!group_.is_local && offer.eager == 0) {
+    may_serve_ = true;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      Mailbox& box = *new (&mailbox(rounds_, group_.rank, rank)) Mailbox{};
+      box.piece = offer.listed != nullptr ? offer.listed[rank] : offer.pieces.piece(rank);
+      box.piece_bytes = box.piece.size();
+    }
+  }
+  meeting_.publish();
+  return rounds_++;
+}
+
+bool Link::is_mapped(int round, int rank) const {
+  return group_.members[rank]->local != nullptr || offer_of(round, rank).eager != 0;
+}
+
+// Its addresses are those of the owner's process, unless it is mapped.
+Layout Link::piece_from(int round, int rank) const {
+  const Offer& offer = offer_of(round, rank);
+  if (!is_mapped(round, rank)) return mailbox(round, rank, group_.rank).piece;
+  if (offer.listed != nullptr) return offer.listed[group_.rank];
+  Pieces pieces = offer.pieces;
+  const Device& owner = *group_.members[rank];
+  if (owner.local == nullptr) pieces.base = owner.process.segment.at(offer.eager);
+  return pieces.piece(group_.rank);
+}
+
+size_t Link::offered_bytes(int round, int rank) const {
+  return is_mapped(round, rank) ? piece_from(round, rank).size()
+                                : mailbox(round, rank, group_.rank).piece_bytes;
+}
+
+Task Link::meet(int round) {
+  awaited_ = round + 1;
+  return reach(Goal::kRound);
+}
+
+bool Link::pull_directly(int round, int rank, const Pull& pull) {
+  const Layout from = piece_from(round, rank);
+  return pull.bytes >= kDirectBytes && from.is_dense() && pull.to.is_dense() &&
+         read_directly(group_.members[rank]->process, pull.to.base + pull.to_position,
+                       from.base + pull.from_position, pull.bytes);
+}
+
+Task Link::pull(int round, std::span<const Pull> pulls) {
+  const auto copy_from = [&](int rank) {
+    const Pull& pull = pulls[rank];
+    copy(pull.to, pull.to_position, piece_from(round, rank), pull.from_position, pull.bytes);
+  };
+  copy_from(group_.rank);  // while the others arrive
+  co_await meet(round);
+  std::vector<int> far;
+  size_t longest = 0;
+  // Each rank starts at its neighbour, so that they do not all read the same memory at once.
+  for (int step = 1; step < group_.size(); ++step) {
+    const int rank = (group_.rank + step) % group_.size();
+    if (pulls[rank].bytes == 0) continue;
+    if (is_mapped(round, rank)) {
+      copy_from(rank);
+    } else if (!pull_directly(round, rank, pulls[rank])) {
+      far.push_back(rank);
+      longest = std::max(longest, pulls[rank].bytes);
+    }
+  }
+  if (far.empty()) co_return;
+  co_await request(round, far, pulls);
+  for (size_t done = 0; done < longest; done += chunk_bytes_) {
+    co_await reach(Goal::kChunks);
+    for (auto& [rank, intake] : staged_) {
+      const Pull& pull = pulls[rank];
+      if (done >= pull.bytes) continue;
+      const size_t step = std::min(chunk_bytes_, pull.bytes - done);
+      copy(pull.to, pull.to_position + done, Layout::dense(intake.chunk(), step), 0, step);
+      intake.next();
+    }
+  }
+  end_requests();
+}
+
+Task Link::combine(int round, size_t position, size_t bytes, const Consumer& consume) {
+  co_await meet(round);
+  if (bytes == 0) co_return;
+  const int ranks = group_.size();
+  std::vector<Layout> pieces(ranks);
+  std::vector<int> far;
+  for (int rank = 0; rank < ranks; ++rank) {
+    pieces[rank] = piece_from(round, rank);
+    if (!is_mapped(round, rank)) far.push_back(rank);
+  }
+  if (!far.empty()) {
+    const std::vector<Pull> pulls(ranks, Pull{{}, 0, position, bytes});
+    co_await request(round, far, pulls);
+  }
+
+  const size_t run = pieces[group_.rank].run;
+  const bool gathers = !pieces[group_.rank].is_dense() && run < kShortRun;
+  std::optional<Scratch> gathered;
+  if (gathers) gathered.emplace(ranks * kGatherBytes);
+  std::vector<const std::byte*> parts(ranks);
+  const size_t chunk = far.empty() ? bytes : chunk_bytes_;
+  for (size_t begin = 0; begin < bytes; begin += chunk) {
+    if (!far.empty()) co_await reach(Goal::kChunks);
+    const size_t end = std::min(begin + chunk, bytes);
+    for (size_t done = begin, step = 0; done < end; done += step) {
+      const size_t at = position + done;
+      step = std::min(end - done, gathered ? kGatherBytes : run - at % run);
+      for (int rank = 0; rank < ranks; ++rank) {
+        if (!is_mapped(round, rank)) continue;
+        std::byte* part = gathered ? gathered->data() + rank * kGatherBytes : pieces[rank].at(at);
+        if (gathered) copy(Layout::dense(part, step), 0, pieces[rank], at, step);
+        parts[rank] = part;
+      }
+      for (const auto& [rank, intake] : staged_) parts[rank] = intake.chunk() + (done - begin);
+      consume(done, parts, step);
+    }
+    for (Staged& source : staged_) source.intake.next();
+  }
+  end_requests();
+}
+
+Task Link::request(int round, std::span<const int> ranks, std::span<const Pull> pulls) {
+  chunk_bytes_ = std::min(kChunkBytes, std::bit_floor(kLaneBytes / kLaneDepth / ranks.size()));
+  const size_t share = kLaneDepth * chunk_bytes_;
+  const size_t lane_bytes = lane_bytes_ = std::bit_ceil(share * ranks.size());
+  co_await reach(Goal::kLane);
+  lane_ = group_.self().local->pool.take(lane_bytes);
+  for (const int rank : ranks) {
+    const Intake intake(mailbox(round, rank, group_.rank), group_.members[rank]->process,
+                        lane_.offset + staged_.size() * share, chunk_bytes_,
+                        pulls[rank].from_position, pulls[rank].bytes);
+    staged_.push_back({rank, intake});
+  }
+}
+
+void Link::end_requests() {
+  if (staged_.empty()) return;
+  staged_.clear();
+  group_.self().local->pool.give(std::exchange(lane_, {}));
+  lane_budget_.clear();
+}
+
+Task Link::close() {
+  check_deserters();  // what the kernel read from a rank that gave up may be anything
+  meeting_.leave();
+  return reach(Goal::kClose);
+}
+
+Task Link::reach(Goal goal) {
+  goal_ = goal;
+  while (true) {
+    const bool served = serve(false);
+    if (is_reached()) co_return;
+    if (served) continue;
+    check_deserters();
+    co_await call_.until(*this);
+  }
+}
+
+bool Link::is_reached() {
+  switch (goal_) {
+    case Goal::kRound:
+      if (met_ < awaited_ && meeting_.all_published(awaited_)) met_ = awaited_;
+      return met_ >= awaited_;
+    case Goal::kLane:
+      if (lane_bytes_ != 0 && lane_budget_.try_add(lane_bytes_)) lane_bytes_ = 0;
+      return lane_bytes_ == 0;
+    case Goal::kChunks:
+      return std::ranges::all_of(staged_, [](auto& source) { return source.intake.has_chunk(); });
+    case Goal::kClose:
+      return meeting_.all_left();
+  }
+  return false;
+}
+
+// Produces a chunk for each reader that wants one.
+bool Link::serve(bool only_look) {
+  if (!may_serve_) return false;
+  bool any = false;
+  for (int round = 0; round < rounds_; ++round) {
+    if (offer_of(round, group_.rank).eager != 0) continue;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      Mailbox& box = mailbox(round, group_.rank, rank);
+      if (!box.is_wanted()) continue;
+      if (only_look) return true;
+      box.serve(group_.members[rank]->process);
+      any = true;
+    }
+  }
+  return any;
+}
+
+void Link::check_deserters() {
+  const int rank = meeting_.deserter();
+  if (rank < 0) return;
+  call_.fail(inherited_failure(call_, rank, 0)
+                 .value_or(Failure{cat(call_.describe(rank), " failed in this call")}));
+}
+
+bool Link::ready() { return is_reached() || serve(true) || meeting_.deserter() >= 0; }
+
+Watch::Peer Link::peer(int rank) const {
+  if (rank == group_.rank || meeting_.has_left(rank)) return Peer::kUnneeded;
+  if (goal_ == Goal::kRound && meeting_.has_published(rank, awaited_)) return Peer::kPresent;
+  return Peer::kMissing;
+}
+
+std::string Link::purpose() const {
+  return meeting_.is_complete() ? "to finish the call" : "to make the same call";
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,17 @@
+// The threads that continue parked ops and share a matmul.
+#pragma once
+
+#include <functional>
+
+#include "kernels/gemm.h"
+
+namespace jaxcoll {
+
+// Runs `job` on another thread, starting one if none is idle: a job may block for as long as the
+// rest of an XLA program runs.
+void spawn(std::function<void()> job);
+
+// The calling thread and up to `size - 1` workers.
+Team make_team(int size);
+
+}  // namespace jaxcoll
