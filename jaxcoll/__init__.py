@@ -1,0 +1,64 @@
+"""Symmetric memory, fast collectives and fused fp8 matmuls for JAX."""
+
+import pkgutil
+
+# In a checkout this folder shadows the installed one, which alone holds the extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jaxcoll._buffer import SymmetricBuffer, symmetric_zeros
+from jaxcoll._experts import Routing, combine, combine_topk, dispatch, dispatch_topk
+from jaxcoll._export import Program, deserialize, export
+from jaxcoll._gather import all_gather, psum_scatter
+from jaxcoll._matmul import (
+    fused_all_gather_matmul,
+    fused_all_gather_scaled_matmul,
+    fused_matmul_reduce_scatter,
+    fused_scaled_matmul_reduce_scatter,
+)
+from jaxcoll._messages import create_token, recv, send
+from jaxcoll._one_sided import barrier, fetch_add, get, put, signal, wait
+from jaxcoll._permute import all_to_all, broadcast, ppermute
+from jaxcoll._processes import initialize
+from jaxcoll._ragged import ragged_all_to_all
+from jaxcoll._reduce import pmax, pmean, pmin, psum
+from jaxcoll._scales import quantize
+from jaxcoll._version import __version__
+
+__all__ = [
+    "Program",
+    "Routing",
+    "SymmetricBuffer",
+    "__version__",
+    "all_gather",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "combine",
+    "combine_topk",
+    "create_token",
+    "deserialize",
+    "dispatch",
+    "dispatch_topk",
+    "export",
+    "fetch_add",
+    "fused_all_gather_matmul",
+    "fused_all_gather_scaled_matmul",
+    "fused_matmul_reduce_scatter",
+    "fused_scaled_matmul_reduce_scatter",
+    "get",
+    "initialize",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "put",
+    "quantize",
+    "ragged_all_to_all",
+    "recv",
+    "send",
+    "signal",
+    "symmetric_zeros",
+    "wait",
+]

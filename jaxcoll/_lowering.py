@@ -1,0 +1,219 @@
+"""Gives a primitive its two lowerings: a custom call, and a lax expression.
+
+Both are ordinary JAX functions of the primitive's operands and parameters. The native one takes a
+`NativeCall` first.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+from jaxcoll import _backend, _cuda, _jax, _storage, _types
+from jaxcoll._group import Group
+
+TARGET_PREFIX = "jaxcoll_v1_"
+
+Result = tuple[Sequence[_types.Dim], Any]  # shape and dtype
+
+
+class SharedMemoryEffect(Effect):
+    """Keeps an op whose results are dropped. Handles and tokens order the ops, not this."""
+
+    def __str__(self) -> str:
+        return "jaxcoll.SharedMemory"
+
+
+shared_memory_effect = SharedMemoryEffect()
+_jax.allow_effect(SharedMemoryEffect)
+
+
+@dataclass(frozen=True)
+class NativeCall:
+    """Emits a custom call for one group. xla_ffi/handlers/decode.cc reads what it is given."""
+
+    group: Group
+    placement: _backend.Placement
+    platform: str
+    has_side_effect: bool
+
+    def __call__(
+        self,
+        target: str,
+        operands: Sequence[Any],
+        results: Sequence[Result],
+        params: Sequence[int] = (),
+        *,
+        detail: str = "",
+        aliases: Mapping[int, int] | None = None,
+    ) -> list[jax.Array]:
+        operands = [x.astype(_storage.unpacked(x.dtype)) for x in operands]
+        stored = [(tuple(shape), _storage.unpacked(dtype)) for shape, dtype in results]
+        if self.platform == "cuda":
+            stored += _cuda.workspace(target, operands, stored, params, self.group.size)
+        outputs = _custom_call_p.bind(
+            *operands,
+            call=self,
+            target=target,
+            results=tuple(stored),
+            params=tuple(int(param) for param in params),
+            detail=detail,
+            aliases=tuple((aliases or {}).items()),
+        )
+        return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=False)]
+
+
+def _int64s(values: Sequence[int]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(list(values))
+
+
+def _custom_call_lowering(
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    call: NativeCall,
+    target: str,
+    results: Sequence[Result],
+    params: Sequence[int],
+    detail: str,
+    aliases: Sequence[tuple[int, int]],
+) -> Any:
+    # The handler checks the position against the table, which catches a program that was moved.
+    position = stablehlo.partition_id() if call.group.on_mesh else mlir.ir_constant(np.int32(-1))
+    position_type = ShapedArray((), np.dtype(np.uint32 if call.group.on_mesh else np.int32))
+    # The program's name keeps concurrent compilations from disturbing each other's numbering.
+    program = ctx.module_context.module.operation.attributes["sym_name"]
+    site = f"{program} {target} {call.group.op} {[aval.shape for aval in ctx.avals_in]}"
+    attributes = {
+        "name": ir.StringAttr.get(call.group.op),
+        "detail": ir.StringAttr.get(detail),
+        "site": ir.StringAttr.get(hashlib.sha256(site.encode()).hexdigest()[:16]),
+        "devices": _int64s(call.placement.devices),
+        "group_of": _int64s(call.placement.group_of),
+        "rank_of": _int64s(call.placement.rank_of),
+        "params": _int64s(params),
+    }
+    lower = jax.ffi.ffi_lowering(
+        TARGET_PREFIX + target,
+        backend_config=attributes,
+        has_side_effect=call.has_side_effect,
+        operand_output_aliases={operand + 1: result for operand, result in aliases},
+    )
+    return lower(ctx.replace(avals_in=[position_type, *ctx.avals_in]), position, *operands)
+
+
+_custom_call_p = Primitive("jaxcoll_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(
+    lambda first, *_, results, **params: [_types.derive(first, *result) for result in results]
+)
+mlir.register_lowering(_custom_call_p, _custom_call_lowering)
+
+
+def _fully_manual(function: Callable[..., Any], rest: set[Any]) -> Callable[..., Any]:
+    """XLA cannot partition a custom call, so the axes that are not manual yet replicate it."""
+
+    def wrapped(*operands: jax.Array) -> Any:
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            operands = jax.sharding.reshard(operands, jax.P())
+        whole = jax.P()
+        return jax.shard_map(
+            function, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
+        )(*operands)
+
+    return wrapped
+
+
+Chooser = Callable[[_backend.Use], bool]
+
+
+@dataclass(frozen=True)
+class _Lowerings:
+    primitive: Primitive
+    native: Callable[..., Any]
+    fallback: Callable[..., Any] | None
+    is_native: Chooser
+
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
+    ) -> Any:
+        group: Group = params["group"]
+        axis_context: Any = ctx.module_context.axis_context
+        mesh = axis_context.mesh if group.on_mesh else None
+        if not group.axes and getattr(axis_context, "num_devices", 0) != 1:
+            raise ValueError(
+                f"{group.op}: axis_name=None is for one-device programs. "
+                "Inside jax.shard_map, name an axis"
+            )
+        function: Callable[..., Any]
+        is_pure = self.fallback is not None
+        use = _backend.Use(self.primitive.name, is_pure, ctx.avals_in, params, mesh, platform)
+        if self.is_native(use):
+            if platform == "cuda":
+                _cuda.prepare(group, mesh)
+            call = NativeCall(group, _backend.place(group, mesh), platform, not is_pure)
+            function = partial(self.native, call, **params)
+            if mesh is not None and (rest := set(mesh.axis_names) - axis_context.manual_axes):
+                function = _fully_manual(function, rest)
+        else:
+            assert self.fallback is not None
+            function = partial(self.fallback, **params)
+        # Tracing has settled the varying axes, and they mean nothing to XLA.
+        with _jax.untracked_varying_axes():
+            untracked = [_types.with_varying(aval, ()) for aval in ctx.avals_in]
+            inner = ctx.replace(avals_in=untracked)
+            lower = mlir.lower_fun(lambda *args: function(*args), self.primitive.multiple_results)
+            return lower(inner, *operands)
+
+
+def register(
+    primitive: Primitive,
+    native: Callable[..., Any],
+    fallback: Callable[..., Any] | None,
+    is_native: Chooser = _backend.is_native,
+) -> None:
+    """The primitive has a parameter `group`. One without a fallback has side effects."""
+    lowerings = _Lowerings(primitive, native, fallback, is_native)
+    mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
+    for platform in _backend.NATIVE_PLATFORMS:
+        mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)
+    _jax.depends_on_devices(primitive)
+    _jax.run_eagerly(primitive)
+
+
+def batch_in_sequence(
+    primitive: Primitive, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[Any, Any]:
+    """The batching rule that always applies: one call for each element."""
+    mapped = {i: jax.numpy.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
+
+    def one(elements: dict[int, jax.Array]) -> Any:
+        return primitive.bind(*(elements.get(i, x) for i, x in enumerate(operands)), **params)
+
+    results = lax.map(one, mapped)
+    return results, [0] * len(results) if primitive.multiple_results else 0
+
+
+def refuse_transformations(primitive: Primitive) -> None:
+    """For ops with side effects, which have neither a derivative nor a batched form."""
+
+    def differentiate(*_: Any, group: Group, **params: Any) -> Any:
+        raise TypeError(
+            f"{group.op} cannot be differentiated. Use jaxcoll.ppermute, which can, "
+            "or lax.stop_gradient on its data"
+        )
+
+    def batch(*_: Any, group: Group, **params: Any) -> Any:
+        raise TypeError(f"{group.op} cannot be used under vmap. Give it the whole batch at once")
+
+    ad.primitive_jvps[primitive] = differentiate
+    batching.primitive_batchers[primitive] = batch
