@@ -1,0 +1,1 @@
+"""Benchmarks, models and examples for jaxcoll. docs/performance.md describes them."""

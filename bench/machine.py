@@ -1,0 +1,77 @@
+"""The machine: what it is, which cores to use, and how fast it can copy and multiply."""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import jaxcoll
+
+SOURCES = Path(__file__).parent / "native"
+
+
+def two_cores() -> list[int]:
+    """Two of this process's CPUs that are not threads of one core, where it has two."""
+    by_core: dict[str, int] = {}
+    allowed = sorted(os.sched_getaffinity(0))
+    for cpu in allowed:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return (list(by_core.values()) if len(by_core) > 1 else allowed)[:2]
+
+
+def describe() -> dict[str, str]:
+    fields = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    model = [fields.get("model name", platform.machine())]
+    model += [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
+    model += [flag for flag in ("avx2", "avx512f") if flag in fields.get("flags", "").split()]
+    return {
+        "processor": ", ".join(model),
+        "cores used": f"{len(two_cores())} of {os.cpu_count()}",
+        "software": f"jaxcoll {jaxcoll.__version__}, jax {importlib.metadata.version('jax')}, "
+        f"Python {platform.python_version()}, {' '.join(platform.libc_ver())}",
+    }
+
+
+@functools.cache
+def _limits() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/limits.so"
+        flags = ["-O2", "-march=native", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC"]
+        compiler = os.environ.get("CC", "cc").split()
+        subprocess.run([*compiler, *flags, SOURCES / "limits.c", "-o", library], check=True)
+        return ctypes.CDLL(library)
+
+
+def fma_peak(flops: float, cores: int = 2) -> Callable[[], None]:
+    """A function in which each core does `flops` of f32 arithmetic in its registers."""
+    multiply = _limits().multiply
+    multiply.restype = ctypes.c_double
+
+    def run() -> None:
+        if multiply(cores, ctypes.c_double(flops)) <= 0:
+            raise AssertionError("the FMA loop computed nothing")
+
+    return run
+
+
+def copier(size: int, cores: int = 2, first_core: int = 0) -> Callable[[int], None]:
+    """A function in which each core copies its own `size` bytes, a given number of times."""
+    source = np.arange(cores * size // 4, dtype=np.uint32)
+    target = np.zeros_like(source)
+
+    def run(times: int) -> None:
+        arrays = [ctypes.c_void_p(array.ctypes.data) for array in (target, source)]
+        _limits().copy(first_core, cores, *arrays, ctypes.c_size_t(size), ctypes.c_long(times))
+
+    run(1)
+    np.testing.assert_array_equal(target, source)
+    return run

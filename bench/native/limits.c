@@ -1,0 +1,87 @@
+// The fastest that this machine multiplies and copies, on several cores at once.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+// Enough independent chains to hide the latency of an FMA, and few enough for 16 registers.
+enum { kChains = 12, kMaxCores = 64 };
+
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+
+typedef struct {
+  long steps;
+  char* to;
+  const char* from;
+  size_t bytes;
+  double sum;
+} Job;
+
+static void* multiply_job(void* argument) {
+  Job* job = argument;
+  volatile float opaque = 0.5F;
+  const Vector half = (Vector){0} + opaque;
+  Vector chains[kChains];
+  for (int i = 0; i < kChains; ++i) chains[i] = half * (float)i;
+  for (long step = 0; step < job->steps; ++step) {
+#pragma GCC unroll 12
+    for (int i = 0; i < kChains; ++i) chains[i] = chains[i] * half + half;
+  }
+  for (int i = 0; i < kChains; ++i) job->sum += chains[i][0];
+  return NULL;
+}
+
+static void* copy_job(void* argument) {
+  const Job* job = argument;
+  for (long step = 0; step < job->steps; ++step) {
+    memcpy(job->to, job->from, job->bytes);
+    __asm__ volatile("" ::: "memory");
+  }
+  return NULL;
+}
+
+// Each thread starts on a core of its own, so that the scheduler cannot lower the limit.
+static double run(int first, int cores, void* (*work)(void*), Job job) {
+  pthread_t threads[kMaxCores];
+  Job jobs[kMaxCores];
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  for (int i = -first, cpu = -1; i < cores; ++i) {
+    do cpu = (cpu + 1) % CPU_SETSIZE;
+    while (!CPU_ISSET(cpu, &allowed));
+    if (i < 0) continue;
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(cpu, &one);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setaffinity_np(&attributes, sizeof one, &one);
+    jobs[i] = job;
+    jobs[i].to += i * job.bytes;
+    jobs[i].from += i * job.bytes;
+    pthread_create(&threads[i], &attributes, work, &jobs[i]);
+    pthread_attr_destroy(&attributes);
+  }
+  double sum = 0;
+  for (int i = 0; i < cores; ++i) {
+    pthread_join(threads[i], NULL);
+    sum += jobs[i].sum;
+  }
+  return sum;
+}
+
+double multiply(int cores, double flops) {
+  return run(0, cores, multiply_job, (Job){.steps = (long)(flops / (2 * LANES * kChains))});
+}
+
+void copy(int first, int cores, char* to, const char* from, size_t bytes, long times) {
+  run(first, cores, copy_job, (Job){.steps = times, .to = to, .from = from, .bytes = bytes});
+}

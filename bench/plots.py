@@ -1,0 +1,113 @@
+"""Plots of the results."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from bench.results import Ratio, Results, Row
+from bench.tables import format_bytes
+from jaxcoll._timing import format_seconds
+
+BLUE, GREY = "#1f63b5", "#555555"
+_PEER_COLOURS = ["#e08214", "#2e9e6b", "#9467bd", "#c23b4b", GREY]
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=100)
+
+
+def time_curves(axes: Axes, xs: Sequence[float], series: Sequence[dict[str, float]]) -> None:
+    """Draws each contender's seconds over `xs`, on logarithmic axes."""
+    names = {name: None for values in series for name in values}
+    order = {name: index for index, name in enumerate(n for n in names if n != "jaxcoll")}
+    for name in names:
+        points = [(x, values[name]) for x, values in zip(xs, series, strict=True) if name in values]
+        colour = _PEER_COLOURS[order[name] % len(_PEER_COLOURS)] if name in order else BLUE
+        axes.loglog(*zip(*points, strict=True), "o-", color=colour, label=name, markersize=3)
+    axes.yaxis.set_major_formatter(lambda seconds, _: format_seconds(seconds))
+    axes.yaxis.set_minor_formatter("")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.grid(alpha=0.25)
+
+
+def _by_size(rows: Sequence[Row], title: str) -> Figure:
+    ops = list({row.case["op"]: None for row in rows})
+    columns = len(ops) if len(ops) < 6 else 4
+    lines = -(-len(ops) // columns)
+    figure = Figure(figsize=(1.5 + 3 * columns, 0.6 + 2.8 * lines), layout="constrained")
+    grid = figure.subplots(lines, columns, sharey=True, squeeze=False)
+    for axes, op in zip(grid.flat, ops, strict=False):
+        sizes = [row.case["bytes"] for row in rows if row.case["op"] == op]
+        time_curves(axes, sizes, [row.values for row in rows if row.case["op"] == op])
+        axes.set_xticks(sizes, map(format_bytes, sizes), fontsize=8)
+        axes.set_title(op)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center")
+    figure.suptitle(f"{title}: time for one op, by the input of each rank")
+    return figure
+
+
+def _sweep(rows: Sequence[Row], title: str) -> Figure:
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    counts = [row.case["M"] for row in rows]
+    time_curves(axes, counts, [row.values for row in rows])
+    axes.set_xticks(counts, map(str, counts), fontsize=8)
+    axes.set(title=title, xlabel="rows (M)", ylabel="time for one call")
+    axes.legend()
+    return figure
+
+
+def _headline_ratios(results: Results) -> dict[str, Ratio]:
+    """The first ratio of each row is against the strongest peer."""
+    bars = {}
+    for row in results.rows("fused"):
+        shape = " x ".join(map(str, row.case["M, K, N"]))
+        bars[f"fused fp8 {shape}, vs best plain JAX"] = row.ratios[0]
+    for table, peer in ("collectives-f32", "lax"), ("processes", "gloo, two processes"):
+        for row in results.rows(table):
+            if row.case["op"] == "psum" and row.ratios[0].target is not None:
+                bars[f"psum {format_bytes(row.case['bytes'])}, vs {peer}"] = row.ratios[0]
+    for row in results.rows("processes-mean"):
+        bars["collectives vs the best MPI, geometric mean"] = row.ratios[0]
+    for row in results.rows("gpt2-speed"):
+        if row.case["phase"] == "decode":
+            bars[f"GPT-2 decode, batch {row.case['batch']}, vs best plain JAX"] = row.ratios[0]
+    return bars
+
+
+def headline(results: Results) -> Figure:
+    bars = _headline_ratios(results)
+    figure = Figure(figsize=(8, 0.9 + 0.25 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    values = [ratio.value for ratio in bars.values()]
+    axes.barh(list(bars), [value - 1 for value in values], left=1, color=BLUE, height=0.65)
+    for position, value in enumerate(values):
+        label = f" {value:.1f}x" if value < 10 else f" {value:.0f}x"
+        axes.text(max(value, 1), position, label, va="center", fontsize=9)
+    limits = min(*values, 1), 2 * max(*values, 1)
+    axes.set(xscale="log", xlim=limits, ylim=(len(bars) - 0.4, -0.6))
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_minor_formatter("")
+    axes.tick_params(labelsize=9)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("jaxcoll's speed-up, two ranks on two CPU cores (log scale)", fontsize=9)
+    return figure
+
+
+_PLOTS: dict[str, tuple[Callable[[Sequence[Row], str], Figure], str]] = {
+    "collectives-f32": (_by_size, "One process"),
+    "processes": (_by_size, "Two processes"),
+    "sweep": (_sweep, "The fused fp8 op, by the shape and layout of its weight"),
+}
+
+
+def save_all(results: Results, folder: Path) -> None:
+    for table, (draw, title) in _PLOTS.items():
+        if rows := results.rows(table):
+            save(draw(rows, title), folder / f"{table}.png")
+    if _headline_ratios(results):
+        save(headline(results), folder / "headline.png")

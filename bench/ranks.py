@@ -1,0 +1,56 @@
+"""Meshes of one axis, and arrays with a part for each of its ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+AXIS = "x"
+SPLIT = jax.P(AXIS)
+
+
+def line(ranks: int) -> Mesh:
+    if len(jax.devices()) < ranks:
+        raise ValueError(f"this needs {ranks} devices. Set JAX_NUM_CPU_DEVICES={ranks}")
+    return Mesh(np.array(jax.devices()[:ranks]), (AXIS,))
+
+
+def ring(ranks: int) -> list[tuple[int, int]]:
+    return [(rank, (rank + 1) % ranks) for rank in range(ranks)]
+
+
+def distribute(parts: Sequence[np.ndarray] | np.ndarray, mesh: Mesh) -> jax.Array:
+    """Gives each rank its own copy of `parts[rank]`."""
+    shards = [
+        jax.numpy.array(part, device=device)
+        for part, device in zip(parts, mesh.devices.flat, strict=True)
+        if device.process_index == jax.process_index()
+    ]
+    rows, *rest = shards[0].shape
+    shape = (mesh.size * rows, *rest)
+    return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, SPLIT), shards)
+
+
+def on_each(function: Callable[..., Any], mesh: Mesh, **jit_options: Any) -> Any:
+    """Compiles a function of each rank's parts."""
+    mapped = jax.shard_map(function, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
+    return jax.jit(mapped, **jit_options)
+
+
+def check_parts(name: str, y: jax.Array, parts: Any, tolerance: float = 0.0) -> None:
+    """Compares this process's ranks with `parts[rank]`."""
+    for shard in y.addressable_shards:
+        rank = (shard.index[0].start or 0) // len(shard.data)
+        check(f"{name} on rank {rank}", shard.data, parts[rank], tolerance)
+
+
+def check(name: str, got: Any, wanted: Any, tolerance: float = 0.0) -> None:
+    """`tolerance` is a share of the largest wanted magnitude."""
+    got, wanted = np.asarray(got, np.float32), np.asarray(wanted, np.float32)
+    if got.shape != wanted.shape:
+        raise AssertionError(f"{name} has shape {got.shape}, not {wanted.shape}")
+    error, limit = np.abs(got - wanted).max(), tolerance * np.abs(wanted).max()
+    if not error <= limit:
+        raise AssertionError(f"{name} is wrong by {error:.3g}, over the limit of {limit:.3g}")

@@ -1,0 +1,26 @@
+"""The suites. Each module has a `run(session)`, and gets a process of its own."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Suite:
+    summary: str
+    devices: int = 2
+
+
+SUITES = {
+    "limits": Suite("the machine's copy and FMA limits"),
+    "collectives": Suite("f32 and bf16 collectives against lax, in one process"),
+    "crowded": Suite("1 KiB collectives on 8 devices that share 2 cores", devices=8),
+    "processes": Suite("two processes, against gloo, mpi4jax, MPICH and Open MPI"),
+    "fused": Suite("the fused fp8 op against plain JAX, PyTorch and the FMA peak"),
+    "sweep": Suite("the fused fp8 op from 2 to 512 rows, with odd sizes and both layouts"),
+    "family": Suite("num_rows, block scales, and one rank on two cores"),
+    "bf16": Suite("the fused bf16 ops against plain JAX"),
+    "signals": Suite("a put-and-signal round trip against two ppermutes"),
+    "experts": Suite("dispatch and combine against a padded all_to_all"),
+    "scaling": Suite("the time for ten times larger messages"),
+    "memory": Suite("the peak memory of the fused ops, and of ten times larger messages"),
+    "gpt2": Suite("GPT-2's perplexity, and its tokens a second against plain JAX"),
+}

@@ -1,0 +1,111 @@
+"""Results as Markdown, for the terminal and for the docs."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from bench.results import Ratio, Results, Row
+from jaxcoll._timing import format_seconds
+
+_GENERATED = re.compile(r"(<!-- bench: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if abs(count) >= size:
+            return f"{round(count / size, 1):g} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_value(value: float, unit: str) -> str:
+    if unit in ("s", "B"):
+        return format_seconds(value) if unit == "s" else format_bytes(value)
+    if unit in ("B/s", "FLOP/s"):
+        return f"{value / 1e9:.0f} G{unit}"
+    return f"{value:.0f} {unit}" if unit else f"{value:.2f}"
+
+
+def format_ratio(ratio: Ratio) -> str:
+    digits = 2 if ratio.value < 10 else 1 if ratio.value < 100 else 0
+    # Rounded down, so that a miss never prints as its target.
+    text = f"{math.floor(ratio.value * 10**digits) / 10**digits:.{digits}f}x"
+    if ratio.target is None:
+        return text
+    return f"{text} ({ratio.target:.3g}x: {'**MISS**' if ratio.misses else 'ok'})"
+
+
+def _format_case(key: str, value: Any) -> str:
+    if key == "bytes":
+        return format_bytes(value)
+    return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def describe(table: str, case: Mapping[str, Any]) -> str:
+    return " ".join([table, *(_format_case(*item).replace(" ", "") for item in case.items())])
+
+
+def _markdown(header: Iterable[str], lines: Sequence[Sequence[str]]) -> str:
+    header = list(header)
+    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
+    return "".join(
+        "| " + " | ".join(map(str.ljust, line, widths)) + " |\n"
+        for line in [header, ["-" * width for width in widths], *lines]
+    )
+
+
+def table(rows: Sequence[Row]) -> str:
+    parts = [
+        (
+            {key: _format_case(key, value) for key, value in row.case.items()},
+            {name: format_value(value, row.unit) for name, value in row.values.items()},
+            {ratio.name: format_ratio(ratio) for ratio in row.ratios},
+        )
+        for row in rows
+    ]
+    header = {key: None for kind in zip(*parts, strict=True) for cells in kind for key in cells}
+    lines = [[(a | b | c).get(key, "") for key in header] for a, b, c in parts]
+    return _markdown(header, lines)
+
+
+def verdict(results: Results) -> str:
+    rows = [row for suite in results.suites.values() for row in suite.rows]
+    judged = [(row, ratio) for row in rows for ratio in row.ratios if ratio.target is not None]
+    misses = [
+        f"- {describe(row.table, row.case)}: {ratio.name} {format_ratio(ratio)}\n"
+        for row, ratio in judged
+        if ratio.misses
+    ]
+    failures = [f"- the suite {name} FAILED\n" for name, s in results.suites.items() if s.failed]
+    count = f"{len(judged) - len(misses)} of {len(judged)} targets hold.\n"
+    listed = "".join(misses + failures)
+    return (count if judged else "No target was judged.\n") + (listed and f"\n{listed}")
+
+
+def sections(results: Results) -> dict[str, str]:
+    """Each part of the report, by the name that a page of the docs asks for it."""
+    names = {row.table: None for suite in results.suites.values() for row in suite.rows}
+    facts = [f"{key}: {value}" for key, value in results.machine.items()]
+    notes = {note: None for suite in results.suites.values() for note in suite.notes}
+    return {
+        "machine": "".join(f"- {line}\n" for line in [*facts, *notes]),
+        **{name: table(results.rows(name)) for name in names},
+        "verdict": verdict(results),
+    }
+
+
+def report(results: Results) -> str:
+    return "\n".join(f"## {name}\n\n{text}" for name, text in sections(results).items())
+
+
+def refresh(page: str, results: Results) -> str:
+    """Rewrites what stands between each `<!-- bench: NAME -->` and `<!-- end -->` of a page."""
+    parts = sections(results)
+    problems = [f"no table {m[2]}" for m in _GENERATED.finditer(page) if m[2] not in parts]
+    problems += [f"{name} failed" for name, s in results.suites.items() if s.failed]
+    problems += [
+        f"{name} ran in {s.mode} mode" for name, s in results.suites.items() if s.mode != "full"
+    ]
+    if problems:
+        raise ValueError(f"the docs take a full run of every suite, but: {', '.join(problems)}")
+    return _GENERATED.sub(lambda m: f"{m[1]}{parts[m[2]]}{m[3]}", page)
