@@ -126,7 +126,7 @@ inline void check_product(const char* what, const Matrix& a, const Matrix& b, in
 
 inline constexpr Format kOperands[] = {kF32, kBF16, kF16, kE4M3, kE5M2, kS8};
 // One count of rows for each way of multiplying.
-inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 7, 101};
+inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 6, 9, 43};
 
 template <class Array>
 auto pick(const Array& options) {
@@ -161,7 +161,7 @@ inline void test_scale_maps(bool k_major) {
   for (const Blocks& blocks : kMaps) {
     for (const Format& b : {kE4M3, kE5M2, kS8, kBF16}) {
       for (const int64_t m : kRowCounts) {
-        const auto k = static_cast<int64_t>(130 + random_bits() % (m < 100 ? 600 : 100));
+        const auto k = static_cast<int64_t>(130 + random_bits() % (m < 40 ? 600 : 100));
         const auto n = static_cast<int64_t>(64 + random_bits() % 100);
         check_product("scale maps", {pick(kOperands), m, k, false, pick(kMaps)},
                       {b, n, k, k_major, blocks});
@@ -172,19 +172,19 @@ inline void test_scale_maps(bool k_major) {
 
 // Each crosses the edges of the cache blocks, and is large enough to be shared.
 inline void test_blocks_and_teams(bool k_major) {
-  constexpr int64_t kShapes[][3] = {{1, 8301, 195}, {2, 301, 4203},  {4, 4133, 193},
-                                    {5, 9001, 131}, {17, 2101, 275}, {130, 531, 291},
-                                    {1103, 521, 19}};
+  constexpr int64_t kShapes[][3] = {{1, 8301, 195},  {2, 301, 4203}, {4, 4133, 193},
+                                    {7, 9001, 131},  {9, 4133, 131}, {17, 4096, 131},
+                                    {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19}};
   for (const auto& [m, k, n] : kShapes) {
-    for (const Format& format : {kE4M3, kBF16}) {
-      const Blocks blocks = format.size() == 1 ? Blocks{1, 96} : kUnscaled;
+    for (const Format& format : {kE4M3, m % 2 ? kF32 : kBF16}) {
+      const Blocks blocks = format.size() == 1 ? Blocks{1, m % 3 ? 32 : 96} : kUnscaled;
       const int before = team_runs;
       check_product("blocks", {format, m, k, false, blocks}, {format, n, k, k_major, blocks});
       require(team_runs > before, "a large problem did not use the team");
     }
   }
-  check_product("a large team", {kE4M3, 200, 600, false, kPerRow},
-                {kE4M3, 300, 600, k_major, kPerRow}, 17);
+  check_product("a large team", {kE4M3, 200, 400, false, kPerRow},
+                {kE4M3, 300, 400, k_major, kPerRow}, 17);
   const int before = team_runs;
   check_product("a small problem", {kE4M3, 8, 64, false, kPerRow},
                 {kE4M3, 256, 64, k_major, kPerRow});
@@ -207,7 +207,9 @@ inline void test_all_codes(bool k_major) {
         check_product("codes of b", {kF32, m, k, false, kPerRow},
                       all_codes(format, 0, 259, k, k_major));
       }
-      const Matrix b(kE4M3, 65, 37, k_major, kPerRow);
+    }
+    const Matrix b(kE4M3, 33, 37, k_major, kPerRow);
+    for (const int64_t m : {3, 9, 43}) {
       for (int64_t first = 0; first < 256; first += m) {
         check_product("codes of a", all_codes(format, first, m, 37, false), b);
       }

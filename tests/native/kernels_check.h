@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <random>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -26,9 +26,15 @@ inline void require(bool condition, const char* message) {
   if (!condition) fail(message);
 }
 
+// The same numbers on every run, and cheap enough to fill large operands under a sanitizer.
 inline uint64_t random_bits() {
-  static std::mt19937_64 engine(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat
-  return engine();
+  static uint64_t state = 1;
+  state = state * 6364136223846793005 + 1442695040888963407;
+  return state ^ (state >> 32);
+}
+
+inline double power_of_two(int exponent) {
+  return std::bit_cast<double>(static_cast<uint64_t>(1023 + exponent) << 52);
 }
 
 inline double uniform(double low, double high) {
@@ -71,8 +77,8 @@ struct Format {
     const int one = 1 << mantissa_bits;
     const int exponent = static_cast<int>(code >> mantissa_bits) & top;
     const int fraction = static_cast<int>(code & (one - 1));
-    double x = exponent == 0 ? std::ldexp(fraction, 1 - bias() - mantissa_bits)
-                             : std::ldexp(one + fraction, exponent - bias() - mantissa_bits);
+    double x = (exponent == 0 ? fraction : one + fraction) *
+               power_of_two(std::max(exponent, 1) - bias() - mantissa_bits);
     if (exponent == top && type != DType::kF8E4M3FN) x = fraction ? NAN : INFINITY;
     if (exponent == top && fraction == one - 1) x = NAN;
     return code >> (exponent_bits + mantissa_bits) ? -x : x;
@@ -84,21 +90,21 @@ struct Format {
   double round(double x) const {
     if (std::isnan(x) || x == 0) return x;
     const double largest =
-        type == DType::kF8E4M3FN ? 448 : std::ldexp(2 - std::ldexp(1, -mantissa_bits), bias());
+        type == DType::kF8E4M3FN ? 448 : (2 - power_of_two(-mantissa_bits)) * power_of_two(bias());
     if (std::isfinite(x)) {
       const int step = std::max(std::ilogb(x), 1 - bias()) - mantissa_bits;
-      x = std::ldexp(std::nearbyint(std::ldexp(x, -step)), step);
+      x = std::nearbyint(x * power_of_two(-step)) * power_of_two(step);
     }
     return std::fabs(x) <= largest ? x : std::copysign(size() == 1 ? largest : INFINITY, x);
   }
 
-  // A finite value; below 2 in the wide formats, so that sums of them are too.
+  // A finite value, below 2 in the float formats.
   uint32_t random_code() const {
     if (type == DType::kS8) return random_bits() & 0xff;
-    const uint64_t exponent = bias() - random_bits() % 8;
-    const uint64_t sign = random_bits() & 1;
-    return (sign << exponent_bits | exponent) << mantissa_bits |
-           random_bits() >> (64 - mantissa_bits);
+    const uint64_t bits = random_bits();
+    const uint64_t exponent = bias() - bits % 8;
+    const uint64_t sign = bits / 8 % 2;
+    return (sign << exponent_bits | exponent) << mantissa_bits | bits >> (64 - mantissa_bits);
   }
 };
 

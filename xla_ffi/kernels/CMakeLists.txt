@@ -1,5 +1,5 @@
 add_library(jaxcoll_kernels STATIC
-  gemm.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc isa.cc reduce.cc)
+  gemm.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc isa.cc packed_weight.cc reduce.cc)
 target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -11,9 +11,14 @@ function(jaxcoll_add_vector_path name)
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  # The loops are vectorized and unrolled in the source, so -O3 only adds compile time.
   # Contraction would make finish() round differently from one path to the other.
-  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  target_compile_options(${target} PRIVATE -ffp-contract=off ${ARGN})
+  # The loops are vectorized and unrolled in the source, so more optimization only adds compile time.
+  if(JAXCOLL_SANITIZE)
+    target_compile_options(${target} PRIVATE -Og -fno-sanitize-address-use-after-scope)
+  else()
+    target_compile_options(${target} PRIVATE -O2)
+  endif()
   target_sources(jaxcoll_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 

@@ -2,41 +2,37 @@
 
 namespace jaxcoll::kernels {
 
-std::span<const Run> Runs::cut(Range depth) {
-  Run* const runs = runs_.data();
+std::span<const Run> cut_runs(const Scale& scale, Range depth, Run* out) {
+  const int64_t* const inner = scale.values ? scale.inner : nullptr;
   size_t count = 0;
-  int64_t value = inner_ ? inner_[depth.begin] : 0;
-  for (int64_t k = depth.begin; inner_ && k < depth.end; ++k) {
-    if (inner_[k] == value) continue;
-    runs[count++] = {k, value};
-    value = inner_[k];
+  int64_t value = inner ? inner[depth.begin] : 0;
+  for (int64_t k = depth.begin; inner && k < depth.end; ++k) {
+    if (inner[k] == value) continue;
+    out[count++] = {k, value};
+    value = inner[k];
   }
-  runs[count++] = {depth.end, value};
-  return {runs, count};
+  out[count++] = {depth.end, value};
+  return {out, count};
 }
 
-ColumnFactors::ColumnFactors(const Scale& scale, Range columns, int64_t readable)
-    : scale_(scale),
-      columns_(columns),
-      readable_(readable),
-      adjacent_(scale.values && scale.outer && readable == columns.size()) {
-  if (!adjacent_) return;
-  int64_t gaps = 0;
-  for (int64_t j = columns.begin + 1; j < columns.end; ++j) {
-    gaps |= scale.outer[j] - scale.outer[j - 1] - 1;
-  }
-  adjacent_ = gaps == 0;
+ColumnFactors::ColumnFactors(const Scale& scale, Range all_columns) : scale_(scale) {
+  if (!scale.values || !scale.outer || all_columns.size() < 2) return;
+  const int64_t* const outer = scale.outer + all_columns.begin;
+  const int64_t step = outer[1] - outer[0];
+  int64_t differences = 0;
+  for (int64_t j = 2; j < all_columns.size(); ++j) differences |= (outer[j] - outer[j - 1]) ^ step;
+  if (differences == 0) step_ = step;
 }
 
-const float* ColumnFactors::at(int64_t inner, float* spare) const {
-  if (adjacent_) return scales_of(scale_, columns_.begin) + inner;
+const float* ColumnFactors::at(Range columns, int64_t readable, int64_t inner, float* spare) const {
+  if (step_ == 1 && readable == columns.size()) return scales_of(scale_, columns.begin) + inner;
   if (!scale_.values || !scale_.outer) {
-    std::fill_n(spare, readable_, scales_of(scale_, 0)[inner]);
+    std::fill_n(spare, readable, scales_of(scale_, 0)[inner]);
     return spare;
   }
-  const int64_t* const outer = scale_.outer + columns_.begin;
-  for (int64_t j = 0; j < columns_.size(); ++j) spare[j] = scale_.values[outer[j] + inner];
-  std::fill(spare + columns_.size(), spare + readable_, 0.0f);
+  const int64_t* const outer = scale_.outer + columns.begin;
+  for (int64_t j = 0; j < columns.size(); ++j) spare[j] = scale_.values[outer[j] + inner];
+  std::fill(spare + columns.size(), spare + readable, 0.0f);
   return spare;
 }
 
@@ -45,9 +41,10 @@ void decode_a(const Path& path, const Gemm& problem, Range rows, Range depth, fl
   constexpr int64_t kStretch = 4096;  // bounds the list of runs
   const Operand& a = problem.a;
   const Decoder& decoder = path.decoder(a.type);
-  Runs cutter(a.scale, std::min(kStretch, depth.size()));
+  const Scratch<Run> room(std::min(kStretch, depth.size()));
   for (int64_t k = depth.begin; k < depth.end; k += kStretch) {
-    const std::span<const Run> runs = cutter.cut({k, std::min(k + kStretch, depth.end)});
+    const std::span<const Run> runs =
+        cut_runs(a.scale, {k, std::min(k + kStretch, depth.end)}, room.data());
     for (int64_t i = rows.begin; i < rows.end; ++i) {
       decoder.row(bytes(a) + i * problem.k * element_size(a), k, runs.data(), std::ssize(runs),
                   scales_of(a.scale, i), out + (i - rows.begin) * stride + (k - depth.begin));

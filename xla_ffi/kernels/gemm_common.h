@@ -12,11 +12,17 @@
 
 namespace jaxcoll::kernels {
 
+inline constexpr int64_t kFloatBytes = sizeof(float);
+inline constexpr int64_t kColumnUnit = 64;  // tasks start at multiples of this, as do all strips
+
 constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 constexpr int64_t round_up(int64_t x, int64_t y) { return ceil_div(x, y) * y; }
 
 // A row length in floats that is an odd number of cache lines, so rows fall into different sets.
 constexpr int64_t padded_stride(int64_t length) { return (ceil_div(length, 16) | 1) * 16; }
+
+// Whether rows this many bytes apart all fall into one or two sets of the L1 cache.
+constexpr bool shares_cache_sets(int64_t stride) { return stride % 2048 == 0; }
 
 struct Range {
   int64_t begin;
@@ -37,6 +43,10 @@ inline Range piece(int64_t length, int64_t unit, int64_t parts, int64_t index) {
 inline int64_t element_size(const Operand& x) { return static_cast<int64_t>(size_of(x.type)); }
 inline const std::byte* bytes(const Operand& x) { return static_cast<const std::byte*>(x.data); }
 
+// Whether `b` may be multiplied first and scaled afterwards. An 8-bit type's range is narrow enough
+// for that, provided that Path::amplify accepts `a`.
+inline bool can_scale_sums(const Operand& b) { return !b.scale.values || element_size(b) == 1; }
+
 // The scales of one row of `a` or column of `b`, to be indexed by Run::inner.
 inline const float* scales_of(const Scale& scale, int64_t i) {
   static constexpr float kOne = 1;
@@ -44,34 +54,25 @@ inline const float* scales_of(const Scale& scale, int64_t i) {
   return scale.outer ? scale.values + scale.outer[i] : scale.values;
 }
 
-// Cuts a stretch of K where an operand's scales change.
-class Runs {
- public:
-  Runs(const Scale& scale, int64_t max_length)
-      : inner_(scale.values ? scale.inner : nullptr), runs_(inner_ ? max_length : 1) {}
+// Cuts a stretch of K where an operand's scales change. `out` has room for one run for each
+// element.
+std::span<const Run> cut_runs(const Scale& scale, Range depth, Run* out);
 
-  // Valid until the next call.
-  std::span<const Run> cut(Range depth);
-
- private:
-  const int64_t* inner_;
-  Scratch<Run> runs_;
-};
-
-// Lays the scales of some columns of `b` side by side.
+// Lays the scales of columns of `b` side by side.
 class ColumnFactors {
  public:
-  // `readable` factors may be read of each result; those past the columns mean nothing.
-  ColumnFactors(const Scale& scale, Range columns, int64_t readable);
+  ColumnFactors(const Scale& scale, Range all_columns);
 
   // Points into the caller's scales if they already lie that way, and else fills `spare`.
-  const float* at(int64_t inner, float* spare) const;
+  // `readable` factors may be read; those past the columns mean nothing.
+  const float* at(Range columns, int64_t readable, int64_t inner, float* spare) const;
+
+  // The distance between the scales of neighbouring columns, or zero if it varies.
+  int64_t step() const { return step_; }
 
  private:
   const Scale& scale_;
-  Range columns_;
-  int64_t readable_;
-  bool adjacent_;
+  int64_t step_ = 0;
 };
 
 // Decodes and scales a block of `a`.

@@ -1,14 +1,11 @@
 // GEMM for a few rows, where reading the weight is most of the cost. `a` is decoded once; `b` goes
 // from memory to registers, and its scales multiply the sum of each run instead of each element.
-#include <cstring>
-
 #include "kernels/gemm_common.h"
 
 namespace jaxcoll::kernels {
 namespace {
 
 constexpr int64_t kMaxDecodedA = int64_t{1} << 20;  // floats
-constexpr int64_t kColumnUnit = 64;                 // a multiple of every strip's width
 
 struct Streamed {
   const Path& path;
@@ -16,6 +13,7 @@ struct Streamed {
   const Decoder& decoder;
   const float* a;
   int64_t a_stride;
+  std::span<const Range> tiles;  // of rows; with two, both have more than two rows
 };
 
 int64_t strip_width(const Path& path, int64_t m) { return strip_vectors(m) * path.lanes; }
@@ -23,9 +21,11 @@ int64_t strip_width(const Path& path, int64_t m) { return strip_vectors(m) * pat
 // (k, n) weights: a few rows of `b` at a time, so that each is read in long stretches.
 void sweep_strips(const Streamed& s, Range columns) {
   const Gemm& p = s.problem;
-  const int64_t kDepth = 8;
   const int64_t size = element_size(p.b);
   const int64_t width = strip_width(s.path, p.m);
+  // Narrow strips visit a cache line many times, and only eight rows fit when they share a set.
+  const bool crowded = width * size < 32 && shares_cache_sets(p.n * size);
+  const int64_t depth = crowded ? 8 : kMaxStripDepth;
   // A ragged last strip reaches back over columns that are already done, into sums of its own.
   const int64_t whole = columns.size() / width * width;
   const Range read = {std::min(columns.begin, columns.end - width), columns.end};
@@ -33,30 +33,39 @@ void sweep_strips(const Streamed& s, Range columns) {
   const Scratch<float> sums(p.m * stride);
   std::fill_n(sums.data(), p.m * stride, 0.0f);
   const Scratch<float> spare(read.size());
-  const ColumnFactors column_factors(p.b.scale, read, read.size());
+  const ColumnFactors column_factors(p.b.scale, read);
   const float* factors = nullptr;
   int64_t inner = 0;
-  Runs cutter(p.b.scale, kDepth);
+  Run room[kMaxStripDepth];
 
+  // A second tile of rows must find the columns still in cache.
+  const int64_t step = s.tiles.size() == 1 ? whole : 128;
   Strips work = {};
   work.a_stride = s.a_stride;
   work.b_stride = p.n * size;
   work.sums_stride = stride;
-  work.ahead = work.b_stride < 2048 ? 2 * kDepth * work.b_stride : 256;
+  // Short rows share pages, which hides them from the hardware prefetcher: fetch the next rows.
+  work.ahead = work.b_stride <= 1024 ? depth * work.b_stride : 128;
   for (int64_t k = 0; k < p.k;) {
-    for (const Run& run : cutter.cut({k, std::min(k + kDepth, p.k)})) {
-      if (!factors || run.inner != inner) factors = column_factors.at(run.inner, spare.data());
+    for (const Run& run : cut_runs(p.b.scale, {k, std::min(k + depth, p.k)}, room)) {
+      if (!factors || run.inner != inner) {
+        factors = column_factors.at(read, read.size(), run.inner, spare.data());
+      }
       inner = run.inner;
-      work.a = s.a + k;
       work.depth = run.end - k;
       const auto multiply = [&](int64_t column, int64_t count, int64_t slot) {
         work.b = bytes(p.b) + k * work.b_stride + column * size;
         work.count = count;
         work.factors = factors + (column - read.begin);
-        work.sums = sums.data() + slot;
-        s.decoder.strips[p.m - 1](work);
+        for (const Range& rows : s.tiles) {
+          work.a = s.a + rows.begin * s.a_stride + k;
+          work.sums = sums.data() + rows.begin * stride + slot;
+          s.decoder.strips.loops[rows.size() - 1](work);
+        }
       };
-      multiply(columns.begin, whole / width, 0);
+      for (int64_t j = 0; j < whole; j += step) {
+        multiply(columns.begin + j, std::min(step, whole - j) / width, j);
+      }
       if (whole < columns.size()) multiply(columns.end - width, 1, whole);
       k = run.end;
     }
@@ -75,37 +84,47 @@ void sweep_strips(const Streamed& s, Range columns) {
 void sweep_dots(const Streamed& s, Range columns) {
   const Gemm& p = s.problem;
   const Scale& scale = p.b.scale;
-  const int64_t stretches = ceil_div(p.k, 6144 / p.m / 128 * 128);
+  const int64_t stretches = ceil_div(p.k, kMaxDotDepth);
   const int64_t length = round_up(ceil_div(p.k, stretches), 128);
-  Runs cutter(scale, length);
+  const Scratch<Run> room(length);
 
+  const int64_t step = s.tiles.size() == 1 ? columns.size() : 6;
   Dots work = {};
-  work.a = s.a;
   work.a_stride = s.a_stride;
   work.b_stride = p.k * element_size(p.b);
-  work.b = bytes(p.b) + columns.begin * work.b_stride;
-  work.columns = columns.size();
   work.scales = scale.values ? scale.values : scales_of(scale, 0);
-  work.outer = scale.values && scale.outer ? scale.outer + columns.begin : nullptr;
-  work.c = p.c + columns.begin;
   work.c_stride = p.n;
-  work.ahead = 4 * work.b_stride + 0;
+  work.ahead = (element_size(p.b) == 1 ? 8 : 4) * work.b_stride;
   for (int64_t k = 0; k < p.k; k += length) {
-    const std::span<const Run> runs = cutter.cut({k, std::min(k + length, p.k)});
+    const std::span<const Run> runs = cut_runs(scale, {k, std::min(k + length, p.k)}, room.data());
     work.begin = k;
     work.runs = runs.data();
     work.run_count = std::ssize(runs);
     work.accumulate = k > 0;
-    s.decoder.dots[p.m - 1](work);
+    for (int64_t j = columns.begin; j < columns.end; j += step) {
+      work.b = bytes(p.b) + j * work.b_stride;
+      work.columns = std::min(step, columns.end - j);
+      work.outer = scale.values && scale.outer ? scale.outer + j : nullptr;
+      for (const Range& rows : s.tiles) {
+        work.a = s.a + rows.begin * s.a_stride;
+        work.c = p.c + rows.begin * p.n + j;
+        s.decoder.dots.loops[rows.size() - 1](work);
+      }
+    }
   }
 }
 
+// With more rows, it is faster to pack `b`. f32 is costly to pack and free to read twice.
+int64_t max_rows(const Gemm& p) {
+  if (p.b.type == DType::kF32) return 10;
+  return element_size(p.b) == 1 && !p.transpose_b ? 4 : kTileRows;
+}
+
 bool suits(const Path& path, const Gemm& p) {
-  if (p.m > 4 || p.m * p.k > kMaxDecodedA) return false;
-  // Only an 8-bit type's range is narrow enough to be summed safely before it is scaled.
+  if (p.m > max_rows(p) || p.m * p.k > kMaxDecodedA || !can_scale_sums(p.b)) return false;
   const Scale& scale = p.b.scale;
-  if (scale.values && element_size(p.b) > 1) return false;
   if (!p.transpose_b) return p.n >= strip_width(path, p.m);
+  // The last step of a run reaches back by up to a panel.
   if (p.k < kMaxPanel) return false;
   return !scale.values || !scale.inner ||
          std::equal(scale.inner + 1, scale.inner + kMaxPanel, scale.inner);
@@ -120,17 +139,22 @@ bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team) {
   const Scratch<float> a(problem.m * stride);
   decode_a(path, problem, {0, problem.m}, {0, problem.k}, a.data(), stride);
   for (int64_t i = 0; element_size(problem.b) == 1 && i < problem.m; ++i) {
-    if (!path.amplify(a.data() + i * stride, problem.k, decoder.gain)) return false;
+    if (!path.amplify(a.data() + i * stride, problem.k, decoder.streamed_gain)) return false;
   }
 
-  const Streamed s = {path, problem, decoder, a.data(), stride};
+  const int64_t half = problem.m <= kTileRows ? problem.m : problem.m / 2;
+  const Range tiles[] = {{0, half}, {half, problem.m}};
+  const size_t tile_count = half < problem.m ? 2 : 1;
+  const Streamed s = {path, problem, decoder, a.data(), stride, {tiles, tile_count}};
   const int64_t workers = useful_workers(problem, team);
-  const int64_t max_columns = problem.transpose_b ? problem.n : 4096 / element_size(problem.b);
+  // Strips keep their sums in the L2 cache.
+  const int64_t max_strip_columns = problem.m <= 2 ? 8192 : 4096;
+  const int64_t max_columns = problem.transpose_b ? problem.n : max_strip_columns;
   const int64_t tasks = std::min(round_up(ceil_div(problem.n, max_columns), workers),
                                  ceil_div(problem.n, kColumnUnit));
   run_tasks(team, workers, tasks, [&](int64_t task) {
     const Range columns = piece(problem.n, kColumnUnit, tasks, task);
-    problem.transpose_b ? sweep_dots(s, columns) : sweep_strips(s, columns);
+    (problem.transpose_b ? sweep_dots : sweep_strips)(s, columns);
   });
   return true;
 }

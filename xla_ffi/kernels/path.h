@@ -10,9 +10,12 @@ namespace jaxcoll::kernels {
 
 inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kTileRows = 6;
-inline constexpr int64_t kMaxDepth = 512;  // of a packed block
+inline constexpr int64_t kMaxPanel = 16;       // no path's panels are wider
+inline constexpr int64_t kMaxDepth = 512;      // of Tiles
+inline constexpr int64_t kMaxStripDepth = 16;  // of Strips
+inline constexpr int64_t kMaxDotDepth = 4096;  // of Dots
+// The row length of packed `a`. As a constant, it costs the tile loop no registers.
 inline constexpr int64_t kPackedStride = kMaxDepth + 16;
-inline constexpr int64_t kMaxPanel = 16;  // no path's panels are wider
 
 // A stretch of K over which an operand's scales do not change. It starts where the last one ends.
 struct Run {
@@ -20,7 +23,7 @@ struct Run {
   int64_t inner;  // the value of Scale::inner
 };
 
-// Cache lines to fetch while the arithmetic runs. They need not lie inside an operand.
+// Pairs of cache lines to fetch while the arithmetic runs. They need not lie inside an operand.
 struct Prefetch {
   uintptr_t base = 0;
   const int64_t* offsets = nullptr;
@@ -35,13 +38,13 @@ struct Segment {
 };
 
 // c (+)= a @ b for up to kTileRows rows of decoded `a` and a block of panels. A panel is
-// depth x Path::panel. Those of f32 are already scaled; those of f16 have their sums scaled.
+// depth x Path::panel. Each segment's sums are multiplied by its factors, unless panels are f32.
 struct Tiles {
   const float* a;  // rows are kPackedStride apart
   const std::byte* panels;
   int64_t panel_stride;  // in bytes
   int64_t panel_count;
-  int64_t first_factor;
+  int64_t first_factor;  // of the first panel, in each segment
   const Segment* segments;
   int64_t segment_count;
   float* c;
@@ -96,22 +99,32 @@ struct Panels {
 // Narrow tiles need more columns to have enough independent sums.
 constexpr int strip_vectors(int64_t rows) { return rows == 1 ? 8 : rows == 2 ? 4 : 2; }
 
-// The loops that read one operand type.
+// One loop for each number of rows.
+template <class Work>
+struct ByRows {
+  void (*loops[kTileRows])(const Work&);  // by rows - 1
+};
+
+// The loops that read one operand type. Some see values that are too small by a power of two, their
+// gain, which the caller multiplies into `a`.
 struct Decoder {
-  // `to_f16`, `strips` and `dots` give values that are too small by this power of two.
-  float gain;
   // out[i] = in[begin + i] * scales[inner of its run], up to the end of the last run.
   void (*row)(const std::byte* in, int64_t begin, const Run* runs, int64_t run_count,
               const float* scales, float* out);
-  // Fills rows of panels with scaled f32. There is a factor for each column.
-  void (*to_f32)(const Panels& panels, const float* factors);
-  // Fills rows of panels with unscaled f16. Null except for the 8-bit floats.
-  void (*to_f16)(const Panels& panels);
-  // Turns up to a panel's worth of an (n, k) weight's rows into a dense, undecoded panel.
+  // Turns up to a panel's width of an (n, k) weight's rows into a dense, undecoded panel.
   void (*transpose)(const std::byte* in, int64_t stride, int64_t columns, int64_t depth,
                     std::byte* out);
-  void (*strips[kTileRows])(const Strips&);  // by rows - 1
-  void (*dots[kTileRows])(const Dots&);      // by rows - 1
+  // Fills panels with scaled f32. There is a factor for each column.
+  void (*to_f32)(const Panels& panels, const float* factors);
+
+  // Compact panels are unscaled, and hold f16 for an 8-bit type and else the type itself.
+  float compact_gain;
+  void (*to_compact)(const Panels& panels);
+  ByRows<Tiles> compact_tiles;
+
+  float streamed_gain;
+  ByRows<Strips> strips;
+  ByRows<Dots> dots;
 };
 
 struct Fold {
@@ -125,9 +138,10 @@ struct Path {
   int64_t lanes;
   int64_t panel;
   const Decoder& (*decoder)(DType type);
-  void (*f32_tiles[kTileRows])(const Tiles&);  // by rows - 1
-  void (*f16_tiles[kTileRows])(const Tiles&);
-  // Multiplies by `gain`. False if a finite value other than zero is outside 2^-60 to 2^60.
+  ByRows<Tiles> f32_tiles;
+  // Multiplies by `gain`, and may overwrite the rest of the last vector. False if a finite value
+  // other than zero is outside 2^-60 to 2^60: a sum that lacks its scale could then leave f32's
+  // range.
   bool (*amplify)(float* values, int64_t count, float gain);
   void (*reduce)(const Fold& fold, DType type, ReduceOp op);
   void (*finish)(const Fold& fold, DType type, float divisor, const float* bias, float scale);

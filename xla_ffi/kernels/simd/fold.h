@@ -6,10 +6,12 @@
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 
+// Leaves the nearest bf16, ties to even, in the high bits. May ruin a NaN that has low bits set.
+JAXCOLL_INLINE U32 round_high_bits(F32 x) { return U32(x) + 0x7fff + ((U32(x) >> 16) & 1); }
+
 JAXCOLL_INLINE U32 round_to_bf16(F32 x) {
-  const U32 bits = U32(x);
-  const U32 rounded = bits + 0x7fff + ((bits >> 16) & 1);
-  return (x == x ? rounded : bits | 0x400000) >> 16;  // NOLINT(misc-redundant-expression)
+  return (x == x ? round_high_bits(x) : U32(x) | 0x400000) >>
+         16;  // NOLINT(misc-redundant-expression)
 }
 
 // A format moves a pair of vectors from and to memory. This one computes in the stored type.
@@ -47,6 +49,22 @@ struct Narrow {
     } else {
       store_codes<1>(out, round_to_code<4, 3, 0x7e>(x[0]), round_to_code<4, 3, 0x7e>(x[1]));
     }
+  }
+};
+
+// From bf16 to bf16, even and odd elements can stay apart, and no NaN has low bits set.
+struct EvenOddBF16 {
+  using V = F32;
+  static constexpr int64_t kBytes = 2;
+  static constexpr int64_t kPair = 2 * kLanes;
+
+  JAXCOLL_INLINE static void read(const std::byte* in, V (&x)[2]) {
+    const U32 both = load<U32>(in);
+    x[0] = F32(both << 16);
+    x[1] = F32(both & 0xffff0000);
+  }
+  JAXCOLL_INLINE static void write(std::byte* out, const V (&x)[2]) {
+    store(out, (round_high_bits(x[0]) >> 16) | (round_high_bits(x[1]) & 0xffff0000));
   }
 };
 
@@ -211,7 +229,7 @@ inline void reduce(const Fold& fold, DType type, ReduceOp op) {
     case DType::kF16:
       return reduce_as<Narrow<DType::kF16>>(fold, op);
     case DType::kBF16:
-      return reduce_as<Narrow<DType::kBF16>>(fold, op);
+      return reduce_as<EvenOddBF16>(fold, op);
     case DType::kF32:
       return reduce_as<Plain<float>>(fold, op);
     case DType::kF64:

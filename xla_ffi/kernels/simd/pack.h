@@ -67,11 +67,20 @@ void panels_to_f32(const Panels& panels, const float* factors) {
   });
 }
 
+// 8-bit elements become f16, and wider ones stay as they are.
 template <DType kType>
-void panels_to_f16(const Panels& panels) {
-  visit_panels<1, 2>(panels, [](const std::byte* in, std::byte* out, int64_t /*j*/) {
-    store(out, load_halves<kType>(in));
-  });
+void panels_to_compact(const Panels& panels) {
+  constexpr int64_t kBytes = kSize<kType>;
+  visit_panels<kBytes, kBytes == 1 ? 2 : kBytes>(
+      panels, [](const std::byte* in, std::byte* out, int64_t /*j*/) {
+        if constexpr (kBytes == 1) {
+          store(out, load_halves<kType>(in));
+        } else {
+          JAXCOLL_UNROLL
+          for (int64_t at = 0; at < kPanel * kBytes; at += kVectorBytes)
+            store(out + at, load<U32>(in + at));
+        }
+      });
 }
 
 // Transposes 16 bytes from each of a panel's rows. Each round of zips rotates the bits of an
@@ -122,7 +131,6 @@ void transpose(const std::byte* in, int64_t stride, int64_t columns, int64_t dep
   }
 }
 
-// Overwrites the rest of the last vector.
 inline bool amplify(float* values, int64_t count, float gain) {
   for (int64_t i = count; i % kLanes != 0; ++i) values[i] = 0;
   S32 extreme = {};

@@ -3,8 +3,9 @@
 #include "kernels/path.h"
 
 #include "kernels/simd/fold.h"
-#include "kernels/simd/multiply.h"
 #include "kernels/simd/pack.h"
+#include "kernels/simd/stream.h"
+#include "kernels/simd/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 namespace {
@@ -12,23 +13,29 @@ namespace {
 static_assert(kPanel <= kMaxPanel);
 
 template <DType kType>
-constexpr void (*kToF16)(const Panels&) = nullptr;
-template <>
-constexpr auto kToF16<DType::kF8E4M3FN> = panels_to_f16<DType::kF8E4M3FN>;
-template <>
-constexpr auto kToF16<DType::kF8E5M2> = panels_to_f16<DType::kF8E5M2>;
+constexpr ByRows<Tiles> kTiles = {multiply_tiles<kType, 1>, multiply_tiles<kType, 2>,
+                                  multiply_tiles<kType, 3>, multiply_tiles<kType, 4>,
+                                  multiply_tiles<kType, 5>, multiply_tiles<kType, 6>};
+
+template <DType kType>
+constexpr ByRows<Strips> kStrips = {multiply_strips<kType, 1>, multiply_strips<kType, 2>,
+                                    multiply_strips<kType, 3>, multiply_strips<kType, 4>,
+                                    multiply_strips<kType, 5>, multiply_strips<kType, 6>};
+
+template <DType kType>
+constexpr ByRows<Dots> kDots = {multiply_dots<kType, 1>, multiply_dots<kType, 2>,
+                                multiply_dots<kType, 3>, multiply_dots<kType, 4>,
+                                multiply_dots<kType, 5>, multiply_dots<kType, 6>};
 
 template <DType kType>
 constexpr Decoder kDecoder = {
-    .gain = kGain<kType>,
     .row = decode_row<kType>,
-    .to_f32 = panels_to_f32<kType>,
-    .to_f16 = kToF16<kType>,
     .transpose = transpose<kSize<kType>>,
-    .strips = {multiply_strips<kType, 1>, multiply_strips<kType, 2>, multiply_strips<kType, 3>,
-               multiply_strips<kType, 4>, multiply_strips<kType, 5>, multiply_strips<kType, 6>},
-    .dots = {multiply_dots<kType, 1>, multiply_dots<kType, 2>, multiply_dots<kType, 3>,
-             multiply_dots<kType, 4>, multiply_dots<kType, 5>, multiply_dots<kType, 6>},
+    .to_f32 = panels_to_f32<kType>,
+    .compact_gain = kHalfGain<kType>,
+    .to_compact = panels_to_compact<kType>,
+    .compact_tiles = kTiles < kSize<kType> == 1 ? DType::kF16 : kType >
+    , .streamed_gain = kGain<kType>, .strips = kStrips<kType>, .dots = kDots<kType>,
 };
 
 const Decoder& decoder(DType type) {
@@ -56,12 +63,7 @@ constinit const Path kPath = {
     .lanes = kLanes,
     .panel = kPanel,
     .decoder = decoder,
-    .f32_tiles = {multiply_tiles<DType::kF32, 1>, multiply_tiles<DType::kF32, 2>,
-                  multiply_tiles<DType::kF32, 3>, multiply_tiles<DType::kF32, 4>,
-                  multiply_tiles<DType::kF32, 5>, multiply_tiles<DType::kF32, 6>},
-    .f16_tiles = {multiply_tiles<DType::kF16, 1>, multiply_tiles<DType::kF16, 2>,
-                  multiply_tiles<DType::kF16, 3>, multiply_tiles<DType::kF16, 4>,
-                  multiply_tiles<DType::kF16, 5>, multiply_tiles<DType::kF16, 6>},
+    .f32_tiles = kTiles<DType::kF32>,
     .amplify = amplify,
     .reduce = reduce,
     .finish = finish,

@@ -20,6 +20,9 @@ JAXCOLL_INLINE F32 mul_add(F32 x, F32 y, F32 z) {
 #endif
 }
 
+// sum += x * y, for the innermost loops.
+JAXCOLL_INLINE void accumulate(F32& sum, F32 x, F32 y) { sum = mul_add(x, y, sum); }
+
 JAXCOLL_INLINE float sum_lanes(F32 x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 
 // Fills the vector's i-th 16-byte block from rows[i * step] + offset.
@@ -62,17 +65,30 @@ JAXCOLL_INLINE F32 widen_half(U32 top) {
   return F32(U32(value) | (top & 0x80000000));
 }
 
-// A panel's width of elements in 16-bit lanes. The 8-bit floats become f16, divided by kGain.
+// A panel's width of elements, each in the high bits of a 16-bit lane.
 template <DType kType>
-JAXCOLL_INLINE U32 load_halves(const std::byte* in) {
+JAXCOLL_INLINE U32 load_words(const std::byte* in) {
   if constexpr (kSize<kType> == 2) return load<U32>(in);
   U32 words;
   U32 unused;
   zip<1>(U32{}, U32(Vector<uint64_t>{load<uint64_t>(in), 0}), words, unused);
-  if constexpr (kType != DType::kF8E4M3FN) return words;
-  // The top exponent bit is a copy of the sign. Clear it, except in the NaN codes, which carry.
-  const auto shifted = Vector<uint16_t>(Vector<int16_t>(words) >> 1);
-  return U32(shifted ^ ((shifted + 0x80) & 0x4000));
+  return words;
+}
+
+// A panel's width of 8-bit elements as f16, divided by kHalfGain.
+template <DType kType>
+JAXCOLL_INLINE U32 load_halves(const std::byte* in) {
+  const auto words = Vector<int16_t>(load_words<kType>(in));
+  if constexpr (kType == DType::kF8E4M3FN) {
+    // The top exponent bit is a copy of the sign. Clear it, except in the NaN codes, which carry.
+    const auto shifted = Vector<uint16_t>(words >> 1);
+    return U32(shifted ^ ((shifted + 0x80) & 0x4000));
+  } else if constexpr (kType == DType::kS8) {
+    const auto value = words >> 8;
+    return U32(value < 0 ? -value : value) | (U32(words) & 0x80008000);
+  } else {
+    return U32(words);
+  }
 }
 
 // Reads kCount vectors' worth of elements, as their values divided by kGain.
@@ -85,7 +101,7 @@ JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
       out[v + 1] = load<F32>(in + kVectorBytes);
     } else {
       U32 top[2];
-      zip<2>(U32{}, load_halves<kType>(in), top[0], top[1]);
+      zip<2>(U32{}, kIsFp8<kType> ? load_halves<kType>(in) : load_words<kType>(in), top[0], top[1]);
       JAXCOLL_UNROLL
       for (int i = 0; i < 2; ++i) {
         if constexpr (kType == DType::kS8) {
@@ -98,6 +114,19 @@ JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
       }
     }
   }
+}
+
+// Decodes in two steps: an 8-bit float to f16 in memory, in any order, and from there to f32.
+template <DType kType, int kCount>
+JAXCOLL_INLINE void stash(const std::byte* in, std::byte* out) {
+  JAXCOLL_UNROLL
+  for (int64_t i = 0; i < kCount * kLanes; i += kPanel)
+    store(out + 2 * i, load_halves<kType>(in + i));
+}
+
+template <int kCount>
+JAXCOLL_INLINE void unstash(const std::byte* in, F32 (&out)[kCount]) {
+  decode<DType::kF16>(in, out);
 }
 
 // Stores lanes that each fit into kBytes.

@@ -19,8 +19,14 @@
 #endif
 
 // Arrays of vectors stay in registers only if all that touches them is inlined and unrolled.
+// Instrumenting so many copies would take GCC's sanitizers minutes.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define JAXCOLL_INLINE inline
+#define JAXCOLL_UNROLL _Pragma("GCC unroll 1")
+#else
 #define JAXCOLL_INLINE [[gnu::always_inline]] inline
 #define JAXCOLL_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 
@@ -42,30 +48,46 @@ using U32 = Vector<uint32_t>;
 template <DType kType>
 inline constexpr int64_t kSize = size_of(kType);
 
+template <DType kType>
+inline constexpr bool kIsFp8 = kType == DType::kF8E4M3FN || kType == DType::kF8E5M2;
+
 // Moved into an f16's fields, an e4m3fn code has the wrong exponent bias.
 template <DType kType>
 inline constexpr float kGain = kType == DType::kF8E4M3FN ? 256 : 1;
 
+// An s8 in sign and magnitude is a subnormal f16.
+template <DType kType>
+inline constexpr float kHalfGain = kType == DType::kS8 ? 0x1p24f : kGain<kType>;
+
+template <class V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V value;
+};
+
 template <class V>
 JAXCOLL_INLINE V load(const void* from) {
-  V value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<V>*>(from)->value;
 }
 
 template <class V>
 JAXCOLL_INLINE void store(void* to, V value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<V>*>(to)->value = value;
 }
 
 // Subtracting zero keeps every value, -0 included, so it compiles to the broadcast alone.
 JAXCOLL_INLINE F32 splat(float value) { return value - F32{}; }
 
+JAXCOLL_INLINE S32 lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  static_assert(sizeof kNumbers >= sizeof(S32));
+  return load<S32>(kNumbers);
+}
+
 JAXCOLL_INLINE int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
 
 // Takes an integer because the address may lie outside every object.
 JAXCOLL_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);  // NOLINT(*-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(*-int-to-ptr)
 }
 
 JAXCOLL_INLINE void prefetch(const void* base, int64_t offset) {

@@ -1,0 +1,220 @@
+// The multiply loops that read the weight straight from memory.
+//
+// Widening f16 from a register competes with the multiplies, but widening it from memory is free.
+// So the 8-bit floats pass through a stash of f16 in the L1 cache. Each step reads its slot and
+// refills it for the next group of columns, which keeps the store well ahead of the load.
+#pragma once
+
+#include "kernels/path.h"
+#include "kernels/simd/primitives.h"
+#include "kernels/simd/tiles.h"
+
+namespace jaxcoll::kernels::JAXCOLL_PATH {
+
+// Reads kCount vectors of the weight: from `in`, or from a slot that was filled from there.
+template <DType kType, int kCount>
+JAXCOLL_INLINE void read_weight(const std::byte* in, const std::byte* slot, F32 (&out)[kCount]) {
+  if constexpr (kIsFp8<kType>) {
+    unstash(slot, out);
+  } else {
+    decode<kType>(in, out);
+  }
+}
+
+template <int64_t kBytes>
+JAXCOLL_INLINE void prefetch_span(const std::byte* base, int64_t offset) {
+  JAXCOLL_UNROLL
+  for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, offset + at);
+}
+
+template <DType kType, int kRows>
+void multiply_strips(const Strips& work) {
+  constexpr int kWidth = strip_vectors(kRows);
+  constexpr int kStep = kWidth < 4 ? kWidth : 4;
+  constexpr int64_t kColumns = kWidth * kLanes;
+  constexpr int64_t kBytes = kColumns * kSize<kType>;
+  const Strips s = work;  // a copy cannot alias the stores
+
+  alignas(kCacheLine) std::byte slots[kMaxStripDepth][2 * kColumns];
+  if constexpr (kIsFp8<kType>) {
+    for (int64_t k = 0; k < s.depth; ++k) {
+      for (int64_t j = 0; j < kColumns; j += kStep * kLanes) {
+        stash<kType, kStep>(s.b + k * s.b_stride + j, slots[k] + 2 * j);
+      }
+    }
+  }
+
+  for (int64_t strip = 0; strip < s.count; ++strip) {
+    const std::byte* const now = s.b + strip * kBytes;
+    const std::byte* const next = s.b + lesser(strip + 1, s.count - 1) * kBytes;
+    F32 sums[kRows][kWidth];
+    clear(sums);
+    for (int64_t k = 0; k < s.depth; ++k) {
+      prefetch_span<kBytes>((kIsFp8<kType> ? next : now) + k * s.b_stride, s.ahead);
+      JAXCOLL_UNROLL
+      for (int v = 0; v < kWidth; v += kStep) {
+        const int64_t at = k * s.b_stride + v * kLanes * kSize<kType>;
+        F32 b[kStep];
+        std::byte* const slot = slots[k] + 2 * kLanes * v;
+        read_weight<kType>(now + at, slot, b);
+        add_outer(s.a + k, s.a_stride, b, v, sums);
+        if constexpr (kIsFp8<kType>) stash<kType, kStep>(next + at, slot);
+      }
+    }
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kWidth; ++v) {
+      const int64_t column = strip * kColumns + v * kLanes;
+      const F32 factor = load<F32>(s.factors + column);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        float* out = s.sums + i * s.sums_stride + column;
+        store(out, mul_add(sums[i][v], factor, load<F32>(out)));
+      }
+    }
+  }
+}
+
+// Computes the dot products of kRows rows with a few columns at a time.
+template <DType kType, int kRows>
+class DotGroups {
+ public:
+  explicit DotGroups(const Dots& work) : d_(work) {}
+
+  JAXCOLL_INLINE void run() {
+    alignas(kCacheLine) std::byte slots[kIsFp8<kType> ? 2 * kColumns * kMaxDotDepth : 1];
+    if constexpr (kIsFp8<kType>) fill(slots);
+    for (int64_t first = 0; first < d_.columns; first += kColumns) multiply(first, slots);
+  }
+
+ private:
+  static constexpr int kColumns = kRows == 1 ? 4 : kRows <= 3 ? 3 : 2;
+  static constexpr int kStep = 4;  // vectors along K
+  static constexpr int64_t kLength = kStep * kLanes;
+  using Sums = F32[kColumns][kRows];
+
+  // Spare columns repeat the last.
+  JAXCOLL_INLINE int64_t clamp(int64_t j) const { return lesser(j, d_.columns - 1); }
+  JAXCOLL_INLINE const std::byte* column(int64_t j) const { return d_.b + clamp(j) * d_.b_stride; }
+
+  JAXCOLL_INLINE const float* scales_of(int64_t j) const {
+    return d_.outer ? d_.scales + d_.outer[clamp(j)] : d_.scales;
+  }
+
+  JAXCOLL_INLINE void fill(std::byte* slot) const {
+    int64_t k = d_.begin;
+    for (const Run* run = d_.runs; run != d_.runs + d_.run_count; k = run++->end) {
+      for (; k + kLength <= run->end; k += kLength) {
+        for (int j = 0; j < kColumns; ++j, slot += 2 * kLength)
+          stash<kType, kStep>(column(j) + k, slot);
+      }
+    }
+  }
+
+  // Adds kLength products of each row with one column to `sums`.
+  JAXCOLL_INLINE void step(const std::byte* from, int64_t k, std::byte*& slot,
+                           F32 (&sums)[kRows]) const {
+    const std::byte* const in = from + k * kSize<kType>;
+    prefetch_span<kLength * kSize<kType>>(in, d_.ahead);
+    F32 b[kStep];
+    read_weight<kType>(in, slot, b);
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kStep; ++v) {
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i)
+        accumulate(sums[i], load<F32>(d_.a + i * d_.a_stride + k + v * kLanes), b[v]);
+    }
+    if constexpr (kIsFp8<kType>) {
+      stash<kType, kStep>(in, slot);
+      slot += 2 * kLength;
+    }
+  }
+
+  JAXCOLL_INLINE static void add_scaled(const F32 (&sums)[kRows], float scale,
+                                        F32 (&totals)[kRows]) {
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kRows; ++i) totals[i] = mul_add(sums[i], splat(scale), totals[i]);
+  }
+
+  // Adds the `fresh` elements before `end`, by reaching back rather than past the end of a row.
+  // Both sides are masked, since 0 * inf is NaN.
+  JAXCOLL_INLINE void short_step(int64_t first, int64_t end, int64_t fresh, Sums& sums) const {
+    const int64_t k = end - kPanel;
+    JAXCOLL_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      F32 b[2];
+      decode<kType>(column(first + j) + k * kSize<kType>, b);
+      JAXCOLL_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        const S32 keep = lane_numbers() >= static_cast<int32_t>(kPanel - fresh - v * kLanes);
+        JAXCOLL_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          const S32 x = load<S32>(d_.a + i * d_.a_stride + k + v * kLanes);
+          sums[j][i] = mul_add(F32(x & keep), F32(S32(b[v]) & keep), sums[j][i]);
+        }
+      }
+    }
+  }
+
+  JAXCOLL_INLINE void multiply(int64_t first, std::byte* slot) const {
+    const std::byte* from[kColumns];
+    const float* scales[kColumns];
+    JAXCOLL_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      from[j] = column(first + j + (kIsFp8<kType> ? kColumns : 0));
+      scales[j] = scales_of(first + j);
+    }
+
+    Sums totals;
+    clear(totals);
+    int64_t k = d_.begin;
+    const Run* run = d_.runs;
+    const Run* const last = d_.runs + d_.run_count;
+    // Runs of one step, as with 32-wide block scales, leave room for the totals in registers.
+    // Such scales are many, and those of the next columns usually follow them.
+    const float* const later = scales_of(first + 2 * kColumns);
+    for (; kSize<kType> == 1 && run != last && run->end == k + kLength; ++run, k += kLength) {
+      prefetch(later, run->inner * kColumns * 4);
+      JAXCOLL_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        F32 sums[kRows] = {};
+        step(from[j], k, slot, sums);
+        add_scaled(sums, scales[j][run->inner], totals[j]);
+      }
+    }
+    for (; run != last; ++run) {
+      const int64_t end = run->end;
+      Sums sums;
+      clear(sums);
+      for (; k + kLength <= end; k += kLength) {
+        JAXCOLL_UNROLL
+        for (int j = 0; j < kColumns; ++j) step(from[j], k, slot, sums[j]);
+      }
+      while (__builtin_expect(k < end, 0)) {
+        const int64_t fresh = lesser(end - k, kPanel);
+        k += fresh;
+        short_step(first, k, fresh, sums);
+      }
+      JAXCOLL_UNROLL
+      for (int j = 0; j < kColumns; ++j) add_scaled(sums[j], scales[j][run->inner], totals[j]);
+    }
+
+    JAXCOLL_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      if (first + j == d_.columns) break;
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        float& out = d_.c[i * d_.c_stride + first + j];
+        out = sum_lanes(totals[j][i]) + (d_.accumulate ? out : 0);
+      }
+    }
+  }
+
+  const Dots d_;  // a copy cannot alias the stores
+};
+
+template <DType kType, int kRows>
+void multiply_dots(const Dots& work) {
+  DotGroups<kType, kRows>(work).run();
+}
+
+}  // namespace jaxcoll::kernels::JAXCOLL_PATH
