@@ -22,12 +22,15 @@ from jaxcoll._processes import initialize
 from jaxcoll._ragged import ragged_all_to_all
 from jaxcoll._reduce import pmax, pmean, pmin, psum
 from jaxcoll._scales import quantize
+from jaxcoll._timing import Comparison, Timing, compare
 from jaxcoll._version import __version__
 
 __all__ = [
+    "Comparison",
     "Program",
     "Routing",
     "SymmetricBuffer",
+    "Timing",
     "__version__",
     "all_gather",
     "all_to_all",
@@ -35,6 +38,7 @@ __all__ = [
     "broadcast",
     "combine",
     "combine_topk",
+    "compare",
     "create_token",
     "deserialize",
     "dispatch",

@@ -96,7 +96,7 @@ def _batch(primitive: Primitive) -> None:
 
 all_gather_p = Primitive("jaxcoll_all_gather")
 all_gather_p.def_abstract_eval(_all_gather_abstract)
-_lowering.register(all_gather_p, _all_gather_native, _all_gather_fallback)
+_lowering.register(all_gather_p, _all_gather_native, _all_gather_fallback, crosses=["axis"])
 ad.deflinear2(all_gather_p, _all_gather_transpose)
 _batch(all_gather_p)
 
@@ -168,6 +168,6 @@ def _psum_scatter_transpose(cotangent: Any, x: Any, *, group: Group, axis: int) 
 
 psum_scatter_p = Primitive("jaxcoll_psum_scatter")
 psum_scatter_p.def_abstract_eval(_psum_scatter_abstract)
-_lowering.register(psum_scatter_p, _psum_scatter_native, _psum_scatter_fallback)
+_lowering.register(psum_scatter_p, _psum_scatter_native, _psum_scatter_fallback, crosses=["axis"])
 ad.deflinear2(psum_scatter_p, _psum_scatter_transpose)
 _batch(psum_scatter_p)

@@ -1,11 +1,14 @@
 """Every use of JAX's private modules."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from jax._src import config, dispatch, distributed, effects
+import jax
+from jax._src import config, core, dispatch, distributed, effects
 from jax.extend.core import Effect, Primitive
+from jax.sharding import AxisType, Mesh
 
 # Brackets each compilation, and each load from the persistent cache, in jax.monitoring.
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -17,6 +20,22 @@ def tracks_varying_axes() -> bool:
 
 def untracked_varying_axes() -> AbstractContextManager[Any]:
     return config._check_vma(False)
+
+
+@contextmanager
+def inside_shard_map(mesh: Mesh, check_vma: bool) -> Iterator[None]:
+    manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
+    with (
+        core.extend_axis_env_nd(mesh.shape.items()),
+        jax.sharding.use_abstract_mesh(manual),
+        config._check_vma(check_vma),
+    ):
+        yield
+
+
+def real_effects(all_effects: Iterable[Effect]) -> set[Effect]:
+    """Without the marks by which lax's collectives say which axes they use."""
+    return {effect for effect in all_effects if not isinstance(effect, core.NamedAxisEffect)}
 
 
 def allow_effect(effect: type[Effect]) -> None:

@@ -7,7 +7,7 @@ Both are ordinary JAX functions of the primitive's operands and parameters. The 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -27,8 +27,12 @@ TARGET_PREFIX = "jaxcoll_v1_"
 Result = tuple[Sequence[_types.Dim], Any]  # shape and dtype
 
 
+@dataclass(frozen=True)
 class SharedMemoryEffect(Effect):
-    """Keeps an op whose results are dropped. Handles and tokens order the ops, not this."""
+    """Keeps an op whose results are dropped. Handles and tokens order the ops, not this.
+
+    Stored programs name this class, so it must stay where it is.
+    """
 
     def __str__(self) -> str:
         return "jaxcoll.SharedMemory"
@@ -61,7 +65,10 @@ class NativeCall:
         stored = [(tuple(shape), _storage.unpacked(dtype)) for shape, dtype in results]
         if self.platform == "cuda":
             stored += _cuda.workspace(target, operands, stored, params, self.group.size)
-        outputs = _custom_call_p.bind(
+        # The handler checks the position against the table, which catches a program that was moved.
+        position = _partition_id_p.bind() if self.group.on_mesh else np.int32(-1)
+        outputs = _custom_call_primitive(self.group.op).bind(
+            position,
             *operands,
             call=self,
             target=target,
@@ -87,9 +94,6 @@ def _custom_call_lowering(
     detail: str,
     aliases: Sequence[tuple[int, int]],
 ) -> Any:
-    # The handler checks the position against the table, which catches a program that was moved.
-    position = stablehlo.partition_id() if call.group.on_mesh else mlir.ir_constant(np.int32(-1))
-    position_type = ShapedArray((), np.dtype(np.uint32 if call.group.on_mesh else np.int32))
     # The program's name keeps concurrent compilations from disturbing each other's numbering.
     program = ctx.module_context.module.operation.attributes["sym_name"]
     site = f"{program} {target} {call.group.op} {[aval.shape for aval in ctx.avals_in]}"
@@ -108,26 +112,43 @@ def _custom_call_lowering(
         has_side_effect=call.has_side_effect,
         operand_output_aliases={operand + 1: result for operand, result in aliases},
     )
-    return lower(ctx.replace(avals_in=[position_type, *ctx.avals_in]), position, *operands)
+    return lower(ctx, *operands)
 
 
-_custom_call_p = Primitive("jaxcoll_custom_call")
-_custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(
-    lambda first, *_, results, **params: [_types.derive(first, *result) for result in results]
-)
-mlir.register_lowering(_custom_call_p, _custom_call_lowering)
+@cache
+def _custom_call_primitive(op: str) -> Primitive:
+    """One for each op, since profiles show an instruction under the name of its primitive."""
+    primitive = Primitive("jaxcoll_" + op.partition("[")[0].replace(" ", "_"))
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(
+        lambda _, first, *rest, results, **params: [_types.derive(first, *r) for r in results]
+    )
+    mlir.register_lowering(primitive, _custom_call_lowering)
+    return primitive
 
 
-def _fully_manual(function: Callable[..., Any], rest: set[Any]) -> Callable[..., Any]:
-    """XLA cannot partition a custom call, so the axes that are not manual yet replicate it."""
+_partition_id_p = Primitive("partition_id")
+_partition_id_p.def_abstract_eval(lambda: ShapedArray((), np.dtype(np.uint32)))
+mlir.register_lowering(_partition_id_p, lambda ctx: [stablehlo.partition_id()])
+
+
+def _fully_manual(
+    function: Callable[..., Any], rest: set[Any], crossed: Sequence[int] | None
+) -> Callable[..., Any]:
+    """XLA cannot partition a custom call, so the `rest` of the axes become manual around it.
+
+    They replicate it, but for explicit shardings of dimensions that a collective does not cross.
+    """
 
     def wrapped(*operands: jax.Array) -> Any:
+        spec = jax.P()
         if jax.sharding.get_abstract_mesh().explicit_axes:
-            operands = jax.sharding.reshard(operands, jax.P())
-        whole = jax.P()
+            if crossed is not None:
+                given = jax.typeof(operands[0]).sharding.spec
+                spec = jax.P(*(None if d in crossed else axes for d, axes in enumerate(given)))
+            operands = jax.sharding.reshard(operands, spec)
         return jax.shard_map(
-            function, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
+            function, in_specs=spec, out_specs=spec, axis_names=rest, check_vma=False
         )(*operands)
 
     return wrapped
@@ -142,6 +163,7 @@ class _Lowerings:
     native: Callable[..., Any]
     fallback: Callable[..., Any] | None
     is_native: Chooser
+    crosses: Sequence[str] | None
 
     def lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
@@ -157,16 +179,20 @@ class _Lowerings:
         function: Callable[..., Any]
         is_pure = self.fallback is not None
         use = _backend.Use(self.primitive.name, is_pure, ctx.avals_in, params, mesh, platform)
-        if self.is_native(use):
+        is_native = self.is_native(use)
+        if is_native:
             if platform == "cuda":
                 _cuda.prepare(group, mesh)
             call = NativeCall(group, _backend.place(group, mesh), platform, not is_pure)
             function = partial(self.native, call, **params)
-            if mesh is not None and (rest := set(mesh.axis_names) - axis_context.manual_axes):
-                function = _fully_manual(function, rest)
         else:
             assert self.fallback is not None
             function = partial(self.fallback, **params)
+        rest = set(mesh.axis_names) - axis_context.manual_axes if mesh is not None else set()
+        # lax's reduce-scatter cannot take explicit shardings either.
+        if rest and (is_native or jax.sharding.get_abstract_mesh().explicit_axes):
+            crossed = None if self.crosses is None else [params[name] for name in self.crosses]
+            function = _fully_manual(function, rest, crossed)
         # Tracing has settled the varying axes, and they mean nothing to XLA.
         with _jax.untracked_varying_axes():
             untracked = [_types.with_varying(aval, ()) for aval in ctx.avals_in]
@@ -180,9 +206,14 @@ def register(
     native: Callable[..., Any],
     fallback: Callable[..., Any] | None,
     is_native: Chooser = _backend.is_native,
+    *,
+    crosses: Sequence[str] | None = None,
 ) -> None:
-    """The primitive has a parameter `group`. One without a fallback has side effects."""
-    lowerings = _Lowerings(primitive, native, fallback, is_native)
+    """The primitive has a parameter `group`. One without a fallback has side effects.
+
+    If it has one operand, `crosses` names the parameters that are dimensions it moves data along.
+    """
+    lowerings = _Lowerings(primitive, native, fallback, is_native, crosses)
     mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
     for platform in _backend.NATIVE_PLATFORMS:
         mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)

@@ -1,7 +1,7 @@
 """The four fused matmuls, and the checks of their arguments.
 
-`a` is `(..., K)`. `b` is `(K, N)`, or `(N, K)` with `transpose_b`. Everything is computed in f32 and
-rounded once, to `out_dtype`; 8-bit floats saturate.
+`a` is `(..., K)`. `b` is `(K, N)`, or `(N, K)` with `transpose_b`. Everything is computed in f32
+and rounded once, to `out_dtype`; 8-bit floats saturate.
 """
 
 from dataclasses import replace

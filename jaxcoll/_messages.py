@@ -12,6 +12,7 @@ from jaxcoll import _group, _lowering, _native, _storage, _types
 from jaxcoll._group import AxisName, Group
 
 _TOKEN = ((), np.dtype(np.int32))
+_BALLAST = 1536
 
 
 def create_token() -> jax.Array:
@@ -41,14 +42,19 @@ def recv(
 ) -> tuple[jax.Array, jax.Array]:
     """Waits for the next message from rank `src` with this tag.
 
-    It must have the shape and dtype of `like`, whose values are not used.
+    It must have the shape and dtype of `like`, whose values are not used. With `axis_name=None`
+    the receiver is the device that the program runs on, which an array as `like` decides.
     """
     group = _resolve("recv", axis_name)
     if not (hasattr(like, "shape") and hasattr(like, "dtype")):
         raise TypeError(f"recv: like needs a shape and a dtype, but is {like!r}")
     result = (tuple(like.shape), jax.dtypes.canonicalize_dtype(like.dtype, True))
     _check_payload(group, "like", *result)
-    y, token = recv_p.bind(*_envelope(group, "src", src, tag, token), group=group, result=result)
+    operands = _envelope(group, "src", src, tag, token)
+    if axis_name is None and isinstance(like, jax.Array):
+        # jit drops an unused argument, and with it the device that the program should run on.
+        operands.append(jax.lax.stop_gradient(like))
+    y, token = recv_p.bind(*operands, group=group, result=result)
     return token, y
 
 
@@ -87,7 +93,7 @@ def _send_native(call: _lowering.NativeCall, *operands: jax.Array, group: Group)
 
 
 def _recv_abstract(*operands: ShapedArray, group: Group, result: _lowering.Result) -> Any:
-    token = operands[-1]
+    token = operands[2]
     # The sender's value may vary along any axis.
     y = _types.with_varying(_types.derive(token, *result), _group.manual_axes())
     return [y, token], {_lowering.shared_memory_effect}
@@ -96,7 +102,11 @@ def _recv_abstract(*operands: ShapedArray, group: Group, result: _lowering.Resul
 def _recv_native(
     call: _lowering.NativeCall, *operands: jax.Array, group: Group, result: _lowering.Result
 ) -> list[jax.Array]:
-    return call("recv", operands, [result, _TOKEN])
+    if not group.on_mesh:
+        # XLA runs a program of few operations on the caller's thread, which then could not send.
+        operands += (operands[0] + jnp.arange(_BALLAST, dtype=jnp.int32),)
+    detail = f"like={result[1]}{list(result[0])}"
+    return call("recv", operands, [result, _TOKEN], detail=detail)
 
 
 send_p = Primitive("jaxcoll_send")

@@ -123,7 +123,8 @@ def _as_data(group: Group, name: str, x: Any, buf: SymmetricBuffer) -> jax.Array
         return jnp.asarray(x, buf.dtype)
     if array.dtype != buf.dtype:
         raise TypeError(
-            f"{group.op}: {name} has dtype {array.dtype} but the buffer {buf.dtype}. Convert it first"
+            f"{group.op}: {name} has dtype {array.dtype} but the buffer {buf.dtype}. "
+            "Convert it first"
         )
     return array
 

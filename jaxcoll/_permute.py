@@ -98,7 +98,9 @@ def _all_to_all_batch(
 
 all_to_all_p = Primitive("jaxcoll_all_to_all")
 all_to_all_p.def_abstract_eval(_all_to_all_abstract)
-_lowering.register(all_to_all_p, _all_to_all_native, _all_to_all_fallback)
+_lowering.register(
+    all_to_all_p, _all_to_all_native, _all_to_all_fallback, crosses=["split", "concat"]
+)
 ad.deflinear2(all_to_all_p, _all_to_all_transpose)
 batching.primitive_batchers[all_to_all_p] = _all_to_all_batch
 
@@ -149,7 +151,7 @@ def _ppermute_transpose(cotangent: Any, x: Any, *, group: Group, pairs: Any) -> 
 
 ppermute_p = Primitive("jaxcoll_ppermute")
 ppermute_p.def_abstract_eval(lambda x, **params: x)
-_lowering.register(ppermute_p, _ppermute_native, _ppermute_fallback)
+_lowering.register(ppermute_p, _ppermute_native, _ppermute_fallback, crosses=[])
 ad.deflinear2(ppermute_p, _ppermute_transpose)
 batching.defvectorized(ppermute_p)
 
@@ -205,6 +207,6 @@ def _broadcast_transpose(cotangent: Any, x: Any, *, group: Group, root: int) -> 
 
 broadcast_p = Primitive("jaxcoll_broadcast")
 broadcast_p.def_abstract_eval(lambda x, *, group, root: _types.invariant_over(x, group.axes))
-_lowering.register(broadcast_p, _broadcast_native, _broadcast_fallback)
+_lowering.register(broadcast_p, _broadcast_native, _broadcast_fallback, crosses=[])
 ad.deflinear2(broadcast_p, _broadcast_transpose)
 batching.defvectorized(broadcast_p)

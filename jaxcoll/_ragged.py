@@ -31,7 +31,8 @@ def ragged_all_to_all(
     operand, output = jnp.asarray(operand), jnp.asarray(output)
     if min(operand.ndim, output.ndim) == 0 or operand.shape[1:] != output.shape[1:]:
         raise ValueError(
-            f"{group.op}: operand {operand.shape} and output {output.shape} must have rows of one shape"
+            f"{group.op}: operand {operand.shape} and output {output.shape} "
+            "must have rows of one shape"
         )
     if operand.dtype != output.dtype:
         raise TypeError(f"{group.op}: operand is {operand.dtype} but output is {output.dtype}")

@@ -117,7 +117,7 @@ def _psum_transpose(cotangent: jax.Array, x: Any, *, group: Group, kind: str) ->
 def _define(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.def_abstract_eval(_abstract)
-    _lowering.register(primitive, _native, _fallback)
+    _lowering.register(primitive, _native, _fallback, crosses=[])
     batching.defvectorized(primitive)
     return primitive
 

@@ -33,7 +33,7 @@ XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
     const std::optional<std::string>& error = call->error();
     return error ? frame.error(*error) : nullptr;
   }
-  call->operands = frame.describe_arguments();
+  if (call->watch().is_collective()) call->operands = frame.describe_arguments();
   park(std::move(call), frame.defer());
   return nullptr;
 }

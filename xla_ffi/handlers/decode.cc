@@ -216,7 +216,7 @@ Request read_signal(Reader& in) { return Signal{read_access(in), ints(in.argumen
 Request read_wait(Reader& in) { return Wait{read_access(in), ints(in.argument())}; }
 Request read_barrier(Reader& in) { return Barrier{read_access(in, false)}; }
 
-// The token itself, the last operand, only orders the calls.
+// The token and any later operands are there only for their effect on XLA.
 Envelope read_envelope(Reader& in, const Array& payload) {
   return {payload, ints(in.argument()), ints(in.argument()), ints(in.result())};
 }

@@ -85,7 +85,7 @@ class Call {
   const uint64_t shapes;
   const uint32_t run_id;
   const uint32_t launch;
-  std::string operands;  // for messages; filled in before parking
+  std::string operands;  // for messages; filled in before a collective is parked
 
  private:
   bool poll();

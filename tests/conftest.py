@@ -1,0 +1,36 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 16)
+os.environ.setdefault("JAXCOLL_TIMEOUT", "60")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("JAXCOLL_TEST_EXAMPLES", "40")),
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["native", "lax"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("JAXCOLL_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def forget_failed_launches():
+    """JAX would raise a test's expected error again at the next barrier, or at exit."""
+    yield
+    from jax._src.dispatch import runtime_tokens
+
+    runtime_tokens.clear()

@@ -1,0 +1,106 @@
+"""Runs a function of tests/programs in fresh processes, alone or as a job on loopback."""
+
+import contextlib
+import importlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+TIMEOUT = 240
+
+
+def environment(**settings):
+    path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
+    fixed = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
+    return os.environ | fixed | settings
+
+
+class Member:
+    """One process. Its output goes to a file, so that it can never block on a pipe."""
+
+    def __init__(self, arguments, settings):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-u", "-m", "jobs", *map(str, arguments)],
+            env=environment(**settings),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def await_line(self, text):
+        """The first line that has `text`, as soon as there is one."""
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            has_ended = self.process.poll() is not None
+            for line in self.output.splitlines():
+                if text in line:
+                    return line
+            assert not has_ended and time.monotonic() < deadline, f"no {text!r} in\n{self.output}"  # noqa: PT018
+            time.sleep(0.02)
+
+    def succeed(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(TIMEOUT)
+        assert self.process.returncode == 0, self.output
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+
+@contextlib.contextmanager
+def job(module, function, *arguments, processes=1, devices=None, hosts=1, **settings):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with contextlib.ExitStack() as stack:
+        members = []
+        for index in range(processes):
+            own = {"JAXCOLL_HOST": str(index * hosts // processes), **settings}
+            place = [index, processes, port, devices or 0]
+            members.append(Member([*place, module, function, *arguments], own))
+            stack.callback(members[-1].close)
+        yield members
+
+
+def run_program(*arguments, **options):
+    with job(*arguments, **options) as members:
+        # The first to fail has the cause; the others may only be waiting for it.
+        deadline = time.monotonic() + TIMEOUT
+        while time.monotonic() < deadline and {m.process.poll() for m in members} in (
+            {None},
+            {None, 0},
+        ):
+            time.sleep(0.05)
+        report = "\n".join(f"--- process {i}\n{m.output}" for i, m in enumerate(members))
+        assert all(member.process.returncode == 0 for member in members), report
+
+
+def _main(index, processes, port, devices, module, function, *arguments):
+    import jax
+    from jax._src.lib import _jax
+
+    # Otherwise gloo listens on whatever address the host's name has.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    program = importlib.import_module(f"programs.{module}")
+    jax.config.update("jax_num_cpu_devices", int(devices) or getattr(program, "DEVICES", 1))
+    if int(processes) > 1:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address, int(processes), int(index), coordinator_bind_address=address
+        )
+    getattr(program, function)(*arguments)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

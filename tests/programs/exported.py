@@ -1,0 +1,119 @@
+"""Exports that are loaded and specialized, which tests/test_export.py runs in fresh processes."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from support import assert_close, distinct, fails_at_run_time, make_mesh
+
+import jaxcoll
+
+DEVICES = 16
+
+
+def spec(shape, dtype=np.float32, **options):
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, **options), dtype)
+
+
+def exported_layer(mesh):
+    """tests/data/layer-v1.jaxcoll holds this layer, so its meaning must not change."""
+    traces = []
+
+    def layer(x, weights):
+        traces.append(x.shape)
+        hidden = jnp.tanh(jaxcoll.fused_all_gather_matmul(x, weights["up"], "x"))
+        y = jaxcoll.fused_matmul_reduce_scatter(hidden, weights["down"], "x", bias=weights["bias"])
+        values, scale = jaxcoll.quantize(lax.stop_gradient(x), block=(1, None))
+        sums = jaxcoll.fused_all_gather_scaled_matmul(
+            values, jnp.ones((16, 1), values.dtype), scale, 1, "x", out_dtype=np.float32
+        )
+        return {
+            "y": y + jaxcoll.psum(x.mean(), "x"),
+            "sums": jaxcoll.psum_scatter(sums, "x", tiled=True),
+        }
+
+    weights = {"up": spec("16, 8"), "down": spec("8, 16"), "bias": spec("16")}
+    in_specs = P("x"), {"up": P(None, "x"), "down": P("x"), "bias": P()}
+    program = jaxcoll.export(layer, mesh=mesh, in_specs=in_specs, out_specs=P("x"))(
+        spec("2*m, 16"), weights
+    )
+    assert len(traces) == 1
+    return program
+
+
+def layer_at_many_sizes(path):
+    # On other devices than it was exported for, and through a second serialization.
+    program = jaxcoll.deserialize(Path(path).read_bytes(), mesh=make_mesh(2, seed=1))
+    program = jaxcoll.deserialize(program.serialize(), mesh=make_mesh(2, seed=2))
+    shapes = {"up": (16, 8), "down": (8, 16), "bias": (16,)}
+    weights = {name: np.sin(distinct(*shape)) for name, shape in shapes.items()}
+
+    def plain(x, weights):
+        return jnp.tanh(x @ weights["up"]) @ weights["down"] + weights["bias"] + 2 * x.mean()
+
+    for rows in 2, 6, 64, 1000:
+        x = np.cos(distinct(rows, 16)) + 1
+        result = program.call(x, weights)
+        assert_close(result["y"], plain(x, weights), 1e-5)
+        assert_close(result["sums"], 2 * x.sum(1, keepdims=True), 0.05)
+    ours, theirs = (
+        jax.grad(lambda *inputs, f=f: jnp.square(f(*inputs)).sum(), (0, 1))(x[:6], weights)
+        for f in (lambda *inputs: program.call(*inputs)["y"], plain)
+    )
+    jax.tree.map(lambda actual, expected: assert_close(actual, expected, 1e-4), ours, theirs)
+    with pytest.raises(TypeError, match="the arguments are"):
+        program.call(x)
+    with pytest.raises(ValueError, match="mismatch"):
+        program.call(x[:, :4], weights)
+
+
+def everything_else():
+    mesh = make_mesh(2, 2, seed=4)
+    both = P(("x", "y"))
+
+    def mixed(x, splits):
+        rows, routing = jaxcoll.dispatch(x, splits, "y", capacity=2 * x.shape[0])
+        x = jaxcoll.combine(rows * (1 + lax.axis_index("y")), routing, "y")
+        x = lax.fori_loop(0, 3, lambda i, x: jaxcoll.ppermute(x, "x", [(0, 1), (1, 0)]) + i, x)
+        token = jaxcoll.send(jaxcoll.create_token(), x, 1 - lax.axis_index("y"), "y")
+        x = jaxcoll.recv(token, x, 1 - lax.axis_index("y"), "y")[1]
+        return jaxcoll.all_to_all(x, "x", 1, 0, tiled=True) + lax.psum(x.sum(), "y")
+
+    shapes = spec("n, 4", constraints=["mod(n, 4) == 0"]), spec("8", np.int32)
+    program = jaxcoll.export(mixed, mesh=mesh, in_specs=both, out_specs=both)(*shapes)
+    program = jaxcoll.deserialize(program.serialize(), mesh=mesh)
+    direct = jax.jit(jax.shard_map(mixed, mesh=mesh, in_specs=both, out_specs=both))
+    for rows in 8, 20:
+        inputs = distinct(rows, 4), np.array([1, 1, 0, 2] * 2, np.int32)
+        np.testing.assert_array_equal(program.call(*inputs), direct(*inputs))
+    with pytest.raises(TypeError, match="no gradient: .*cannot be differentiated"):
+        jax.grad(lambda x: program.call(x, inputs[1]).sum())(inputs[0])
+
+    def untracked(x, factor):
+        return jaxcoll.all_gather(x * factor, "x", tiled=True)
+
+    explicit = make_mesh(2, 2, axis_types=(AxisType.Explicit,) * 2)
+    options = {"mesh": explicit, "in_specs": (P("x"), P()), "out_specs": P(), "check_vma": False}
+    with jax.set_mesh(explicit):
+        program = jaxcoll.export(untracked, **options)(spec("2*m"), spec(""))
+        gradients = jax.grad(lambda *xs: program.call(*xs).sum(), (0, 1))(distinct(4), 3.0)
+    assert jax.tree.map(lambda g: np.asarray(g).tolist(), gradients) == ([3, 3, 3, 3], 10)
+
+
+def stock_export():
+    mesh = make_mesh(2)
+    gather = jax.shard_map(
+        lambda x: jaxcoll.all_gather(x, "x"), mesh=mesh, in_specs=P("x"), out_specs=P("x")
+    )
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxcoll_v1_exchange")]
+    x = jax.device_put(distinct(2), jax.NamedSharding(mesh, P("x")))
+    exported = jax.export.export(jax.jit(gather), disabled_checks=allowed)(x)
+    assert np.asarray(exported.call(x)).ravel().tolist() == [1, 2, 1, 2]
+    swapped = jax.NamedSharding(jax.sharding.Mesh(mesh.devices[::-1], "x"), P("x"))
+    with fails_at_run_time("not where this program was lowered to find it"):
+        exported.call(jax.device_put(distinct(2), swapped)).block_until_ready()
