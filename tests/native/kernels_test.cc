@@ -1,6 +1,7 @@
 // Checks the compute kernels, on every vector path that the CPU has, against scalar references.
 #include <cstdio>
 #include <exception>
+#include <string>
 
 #include "gemm_check.h"
 #include "kernels/isa.h"
@@ -43,7 +44,8 @@ int main() {
       std::printf("%s: ok\n", path);
     }
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "FAILED on the %s path: %s\n", vector_path().data(), error.what());
+    std::fprintf(stderr, "FAILED on the %s path: %s\n", std::string(vector_path()).c_str(),
+                 error.what());
     return 1;
   }
   return 0;

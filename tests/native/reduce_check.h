@@ -45,7 +45,7 @@ T combine(ReduceOp op, T x, T y) {
 
 // Mostly ordinary values, with an infinity or a NaN in about one result of ten.
 inline double random_real(size_t parts) {
-  constexpr double kSpecial[] = {NAN, INFINITY, -INFINITY};
+  constexpr float kSpecial[] = {NAN, INFINITY, -INFINITY};
   return random_bits() % (10 * parts) ? uniform(-4, 4) : kSpecial[random_bits() % 3];
 }
 

@@ -81,7 +81,7 @@ class DotGroups {
   explicit DotGroups(const Dots& work) : d_(work) {}
 
   JAXCOLL_INLINE void run() {
-    alignas(kCacheLine) std::byte slots[kIsFp8<kType> ? 2 * kColumns * kMaxDotDepth : 1];
+    alignas(kCacheLine) std::byte slots[kIsFp8<kType> ? 2 * kMaxDotDepth * kColumns : 1];
     if constexpr (kIsFp8<kType>) fill(slots);
     for (int64_t first = 0; first < d_.columns; first += kColumns) multiply(first, slots);
   }
@@ -171,7 +171,7 @@ class DotGroups {
     const Run* const last = d_.runs + d_.run_count;
     // Runs of one step, as with 32-wide block scales, leave room for the totals in registers.
     // Such scales are many, and those of the next columns usually follow them.
-    const float* const later = scales_of(first + 2 * kColumns);
+    const float* const later = scales_of(first + int64_t{2} * kColumns);
     for (; kSize<kType> == 1 && run != last && run->end == k + kLength; ++run, k += kLength) {
       prefetch(later, run->inner * kColumns * 4);
       JAXCOLL_UNROLL
