@@ -63,14 +63,14 @@ def fma_peak(flops: float, cores: int = 2) -> Callable[[], None]:
     return run
 
 
-def copier(size: int, cores: int = 2, first_core: int = 0) -> Callable[[int], None]:
+def copier(size: int, cores: int = 2) -> Callable[[int], None]:
     """A function in which each core copies its own `size` bytes, a given number of times."""
     source = np.arange(cores * size // 4, dtype=np.uint32)
     target = np.zeros_like(source)
 
     def run(times: int) -> None:
         arrays = [ctypes.c_void_p(array.ctypes.data) for array in (target, source)]
-        _limits().copy(first_core, cores, *arrays, ctypes.c_size_t(size), ctypes.c_long(times))
+        _limits().copy(cores, *arrays, ctypes.c_size_t(size), ctypes.c_long(times))
 
     run(1)
     np.testing.assert_array_equal(target, source)

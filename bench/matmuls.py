@@ -1,6 +1,6 @@
 """The fused matmuls under test: operands, each contender's call, and NumPy's answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -20,6 +20,7 @@ Shape = tuple[int, int, int]  # M, K and N of each rank's product
 Call = Callable[[], Any]
 
 SHAPES = ((2048, 2048, 2048), (512, 7168, 4096), (16, 7168, 4096), (2, 2048, 4096))
+OPS = {"reduce-scatter": False, "all-gather": True}  # whether each gathers
 TOLERANCE = 2**-7  # two roundings to bf16
 BLOCK = 128
 
@@ -90,15 +91,11 @@ class Matmul:
         total[len(total) if live_rows is None else live_rows :] = 0
         return total.reshape(self.mesh.size, -1, total.shape[1])
 
-    def bind(self, function: Callable[..., Any], *operands: Any) -> Call:
-        arrays = [ranks.distribute(parts, self.mesh) for parts in operands]
-        return partial(ranks.on_each(function, self.mesh), *arrays)
-
     def checked(self, name: str, call: Call, live_rows: int | None = None) -> Call:
         ranks.check_parts(f"{name} at {self.shape}", call(), self.wanted(live_rows), TOLERANCE)
         return call
 
-    def unchecked_fused(self, transpose_b: bool = False, live_rows: int | None = None) -> Call:
+    def unchecked_fused(self, transpose_b: bool = False, live_rows: int | None = None) -> partial:
         a, b, a_scale, b_scale = self.operands
         if transpose_b:
             b, b_scale = b.swapaxes(1, 2), b_scale.swapaxes(1, 2)
@@ -111,12 +108,21 @@ class Matmul:
         op = partial(op, axis_name=AXIS, out_dtype=jnp.bfloat16, transpose_b=transpose_b)
         operands = (a, b, a_scale, b_scale) if self.dtype == FP8 else (a, b)
         if live_rows is None:
-            return self.bind(op, *operands)
+            return ranks.bind(op, self.mesh, *operands)
         count = np.full((self.mesh.size, 1), live_rows, np.int32)
-        return self.bind(lambda count, *xs: op(*xs, num_rows=count[0]), count, *operands)
+        return ranks.bind(lambda n, *xs: op(*xs, num_rows=n[0]), self.mesh, count, *operands)
 
     def fused(self, transpose_b: bool = False, live_rows: int | None = None) -> Call:
         return self.checked("jaxcoll", self.unchecked_fused(transpose_b, live_rows), live_rows)
+
+    def fused_on_first_rows(self, counts: Iterable[int], transpose_b: bool) -> dict[int, Call]:
+        """Reduce-scatters with fewer rows, which share this one's weight and per-row scales."""
+        whole, total, calls = self.unchecked_fused(transpose_b), self.products.sum(0), {}
+        for m in counts:
+            a, a_scale = (ranks.distribute(x[:, :m], self.mesh) for x in self.operands[::2])
+            calls[m] = partial(whole.func, a, whole.args[1], a_scale, whole.args[3])
+            ranks.check(f"jaxcoll at {m} rows of {self.shape}", calls[m](), total[:m], TOLERANCE)
+        return calls
 
     def unfused(self, form: plain.Form) -> Call:
         def function(a: Any, b: Any, a_scale: Any, b_scale: Any) -> jax.Array:
@@ -132,7 +138,7 @@ class Matmul:
             return (y if self.gathers else lax.psum_scatter(y, AXIS, tiled=True)).astype("bfloat16")
 
         a, b, *scales = self.operands
-        call = self.bind(function, a, [form.store(w) for w in b], *scales)
+        call = ranks.bind(function, self.mesh, a, [form.store(w) for w in b], *scales)
         return self.checked(f"plain JAX ({form})", call)
 
     def plain_forms(self, compare: Callable[..., Any]) -> tuple[plain.Form, dict[str, Call]]:

@@ -1,7 +1,8 @@
-"""The fastest matmuls that we could write in plain JAX for weights narrower than f32.
+"""The fastest matmuls that we could write in plain JAX for the weights of a model.
 
-XLA widens a whole weight to f32 before it multiplies. Widening a block at a time keeps that copy in
-the cache, and a bit shift decodes fp8 much faster than XLA's conversion does.
+XLA widens a whole narrow weight to f32 before it multiplies. Widening a block at a time keeps that copy in
+the cache, and a bit shift decodes fp8 much faster than XLA's conversion does. With few rows, blocks
+speed up an f32 weight too.
 """
 
 from collections.abc import Callable
@@ -42,10 +43,10 @@ class Form:
         return (k if self.kind == "K" else n) % self.block == 0
 
     def store(self, w: np.ndarray) -> np.ndarray:
-        """The weight as this form wants it. As integers, since XLA widens floats to slice them."""
+        """The weight as this form wants it. Narrow floats as integers, which XLA slices faster."""
         if self.kind == "usual":
             return w
-        bits = w.view(f"u{w.itemsize}")
+        bits = w.view(f"u{w.itemsize}") if w.itemsize < 4 else w
         if self.kind == "whole":
             return bits
         rows = bits if self.kind == "K" else np.ascontiguousarray(bits.T)
@@ -79,7 +80,7 @@ USUAL, WHOLE = Form("usual"), Form("whole")
 def candidates(m: int, k: int, n: int) -> list[Form]:
     """The forms that have won at such a number of rows."""
     if m > 64:
-        forms = [Form("K", 1024), Form("N", 512)]
+        forms = [Form("K", 1024), Form("N", 512), Form("N, weight first", 512)]
     else:
         forms = [Form("K", 64), Form("K", 128), Form("K", 256), Form("N", 32)]
         forms += [Form("N, weight first", 32), Form("N, weight first", 128)]

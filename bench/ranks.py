@@ -1,6 +1,7 @@
 """Meshes of one axis, and arrays with a part for each of its ranks."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,10 +34,10 @@ def distribute(parts: Sequence[np.ndarray] | np.ndarray, mesh: Mesh) -> jax.Arra
     return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, SPLIT), shards)
 
 
-def on_each(function: Callable[..., Any], mesh: Mesh, **jit_options: Any) -> Any:
-    """Compiles a function of each rank's parts."""
+def bind(function: Callable[..., Any], mesh: Mesh, *operands: Any) -> partial:
+    """A call of the compiled `function` on each rank's part of each operand."""
     mapped = jax.shard_map(function, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
-    return jax.jit(mapped, **jit_options)
+    return partial(jax.jit(mapped), *(distribute(parts, mesh) for parts in operands))
 
 
 def check_parts(name: str, y: jax.Array, parts: Any, tolerance: float = 0.0) -> None:

@@ -31,7 +31,7 @@ class Session:
         return {"full": full, "quick": full if quick is None else quick, "check": check}[self.mode]
 
     def wants(self, table: str, case: Mapping[str, Any]) -> bool:
-        return set(self.match.split()) <= set(describe(table, case).split())
+        return set(self.match.split()) <= set(describe(table, case).replace(",", "").split())
 
     def compare(self, functions: Mapping[str, Callable[[], Any]], **options: Any) -> Comparison:
         """Times functions that have already run once, to be checked."""
@@ -68,7 +68,5 @@ class Session:
         return SuiteResult(self.mode, rows, [entry["note"] for entry in entries if "note" in entry])
 
 
-def speedup(
-    times: Comparison, over: str, target: float | None = None, of: str = "jaxcoll"
-) -> Ratio:
-    return Ratio(f"vs {over}", times.speedup(of, over=over), target)
+def speedup(times: Comparison, over: str, target: float | None = None) -> Ratio:
+    return Ratio(f"vs {over}", times.speedup("jaxcoll", over=over), target)

@@ -42,7 +42,8 @@ def _format_case(key: str, value: Any) -> str:
 
 
 def describe(table: str, case: Mapping[str, Any]) -> str:
-    return " ".join([table, *(_format_case(*item).replace(" ", "") for item in case.items())])
+    words = " ".join([table, *(_format_case(*item) for item in case.items())])
+    return re.sub(r" (?=(.i)?B\b)", "", words)  # a size is one word for --match
 
 
 def _markdown(header: Iterable[str], lines: Sequence[Sequence[str]]) -> str:

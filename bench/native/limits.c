@@ -49,15 +49,14 @@ static void* copy_job(void* argument) {
 }
 
 // Each thread starts on a core of its own, so that the scheduler cannot lower the limit.
-static double run(int first, int cores, void* (*work)(void*), Job job) {
+static double run(int cores, void* (*work)(void*), Job job) {
   pthread_t threads[kMaxCores];
   Job jobs[kMaxCores];
   cpu_set_t allowed;
   sched_getaffinity(0, sizeof allowed, &allowed);
-  for (int i = -first, cpu = -1; i < cores; ++i) {
+  for (int i = 0, cpu = -1; i < cores; ++i) {
     do cpu = (cpu + 1) % CPU_SETSIZE;
     while (!CPU_ISSET(cpu, &allowed));
-    if (i < 0) continue;
     cpu_set_t one;
     CPU_ZERO(&one);
     CPU_SET(cpu, &one);
@@ -79,9 +78,9 @@ static double run(int first, int cores, void* (*work)(void*), Job job) {
 }
 
 double multiply(int cores, double flops) {
-  return run(0, cores, multiply_job, (Job){.steps = (long)(flops / (2 * LANES * kChains))});
+  return run(cores, multiply_job, (Job){.steps = (long)(flops / (2 * LANES * kChains))});
 }
 
-void copy(int first, int cores, char* to, const char* from, size_t bytes, long times) {
-  run(first, cores, copy_job, (Job){.steps = times, .to = to, .from = from, .bytes = bytes});
+void copy(int cores, char* to, const char* from, size_t bytes, long times) {
+  run(cores, copy_job, (Job){.steps = times, .to = to, .from = from, .bytes = bytes});
 }

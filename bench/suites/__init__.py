@@ -22,5 +22,6 @@ SUITES = {
     "experts": Suite("dispatch and combine against a padded all_to_all"),
     "scaling": Suite("the time for ten times larger messages"),
     "memory": Suite("the peak memory of the fused ops, and of ten times larger messages"),
-    "gpt2": Suite("GPT-2's perplexity, and its tokens a second against plain JAX"),
+    "gpt2": Suite("GPT-2's tokens a second against plain JAX in fp8 and f32"),
+    "perplexity": Suite("GPT-2's perplexity in fp8 on 2 and 4 devices", devices=4),
 }

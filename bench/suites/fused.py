@@ -9,6 +9,7 @@ from bench import machine, ranks
 from bench.matmuls import SHAPES, TOLERANCE, Call, Matmul
 from bench.results import Ratio
 from bench.session import Session, speedup
+from jaxcoll._timing import Timing
 
 # The speed-up over the best plain JAX, and the share of the FMA peak.
 TARGETS = dict(zip(SHAPES, [(1.3, 0.8), (1.3, 0.8), (2, None), (3.5, None)], strict=True))
@@ -60,8 +61,12 @@ def run(session: Session) -> None:
         calls = {"jaxcoll": matmul.fused(), **plain_calls}
         if torch is not None:
             calls["torch"] = _scaled_mm(torch, matmul)
-        calls["FMA peak"] = machine.fma_peak(matmul.flops)
-        times = session.compare(calls)
+        # Long enough to hide the start of its threads, and then scaled to this product.
+        flops = session.pick(5e9, check=1e6)
+        times = session.compare(calls | {"FMA peak": machine.fma_peak(flops)})
+        times["FMA peak"] = Timing(
+            tuple(s * matmul.flops / flops for s in times["FMA peak"].samples)
+        )
         over_plain, of_peak = TARGETS.get(shape, (None, None))
         ratios = [over_best_plain(times, over_plain), speedup(times, "FMA peak", of_peak)]
         ratios += [speedup(times, name) for name in ("usual JAX", "torch") if name in times]

@@ -1,6 +1,5 @@
 """Whether ten times larger messages take ten times as long."""
 
-import jax
 from jax.sharding import Mesh
 
 import jaxcoll
@@ -18,9 +17,7 @@ def measure(session: Session, table: str, mesh: Mesh) -> None:
     for size in session.pick(SIZES[2:], quick=SIZES[2:3], check=[KIB]):
         # The larger message may fall out of a cache, which slows even a plain copy.
         copies = {"copy": size, "copy, tenfold": 10 * size}
-        copiers = {
-            name: machine.copier(n, cores, jax.process_index()) for name, n in copies.items()
-        }
+        copiers = {name: machine.copier(n, cores) for name, n in copies.items()}
         for op in session.pick(PATTERNS, check=PATTERNS[:1]):
             case = {"op": op, "bytes": size}
             if not session.wants(table, case):

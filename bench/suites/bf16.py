@@ -1,0 +1,23 @@
+"""The two fused ops without scales, on bf16, against plain JAX."""
+
+import jax.numpy as jnp
+
+from bench import ranks
+from bench.matmuls import OPS, SHAPES, Matmul
+from bench.session import Session, speedup
+from bench.suites.fused import over_best_plain
+
+TARGET = 1.3
+
+
+def run(session: Session) -> None:
+    for op, gathers in OPS.items():
+        for shape in session.pick(SHAPES, check=[(4, 64, 32)]):
+            case = {"op": op, "M, K, N": shape}
+            if not session.wants("bf16", case):
+                continue
+            matmul = Matmul(ranks.line(2), shape, jnp.bfloat16, gathers)
+            form, plain_calls = matmul.plain_forms(session.compare)
+            times = session.compare({"jaxcoll": matmul.fused(), **plain_calls})
+            ratios = over_best_plain(times, TARGET), speedup(times, "usual JAX")
+            session.record_times("bf16", case | {"tuned form": str(form)}, times, *ratios)
