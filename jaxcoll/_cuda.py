@@ -6,33 +6,97 @@ from typing import Any
 from jax.core import ShapedArray
 from jax.sharding import Mesh
 
+from jaxcoll import _cuda_buffers, _cuda_module, _cuda_peers, _cuda_workspace
 from jaxcoll._group import Group
 
 # Until the GPU suite has passed on hardware, `auto` keeps pure ops on lax.
 HAS_RUN_ON_A_GPU = False
 
+# As in xla_ffi/cuda/state.h. Lowering must work without the module.
+MAX_DEVICES = 16
+MAX_DIMS = 8
+
+_FIRST_WITH_FP8 = (8, 9)
+_ONE_SIDED = {"put", "get", "fetch_add", "signal", "wait", "barrier"}
+_PURE = {
+    "all_gather",
+    "all_to_all",
+    "broadcast",
+    "check",
+    "fused_matmul",
+    "move_rows",
+    "pmax_or_pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+}
+
 
 def has_kernel(primitive: str, operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> bool:
     """Whether the back end can run this primitive with these operands."""
-    return False
+    name, group = primitive.removeprefix("jaxcoll_"), params["group"]
+    if group.size > MAX_DEVICES or name not in _ONE_SIDED | _PURE:
+        return False
+    if name in _PURE and group.backend == "auto" and not _cuda_module.is_available():
+        return False
+    if name != "fused_matmul":
+        return True
+    # The workspace depends on whether sizes are multiples of 16.
+    is_static = all(isinstance(size, int) for x in operands for size in x.shape)
+    return is_static and operands[0].ndim <= MAX_DIMS and not params["form"].gathers
+
+
+def _require_module(op: str) -> None:
+    try:
+        _cuda_module.configure()
+    except _cuda_module.UnavailableError as error:
+        raise ValueError(f"{op} needs jaxcoll's CUDA back end, which is {error}") from error
 
 
 def prepare(group: Group, mesh: Mesh) -> None:
     """Readies the module for a program that is being lowered for `mesh`."""
+    # A program can be lowered for CUDA on a machine that could not run it.
+    if any(map(_cuda_peers.is_gpu, mesh.local_devices)):
+        _require_module(group.op)
+        _cuda_peers.connect(group.op, mesh)
 
 
 def workspace(
     target: str, operands: Sequence[Any], results: Sequence[Any], params: Sequence[int], ranks: int
 ) -> list[tuple[tuple[int, ...], Any]]:
     """The extra results that a custom call needs as working memory."""
-    return []
+    if target == "move_rows":
+        return _cuda_workspace.for_rows(results)
+    if target != "matmul_reduce_scatter":
+        return []
+    with _cuda_peers.lock:
+        devices = list(_cuda_peers.opened)
+    for device in devices:  # now, since starting cuBLASLt allocates
+        _cuda_module.load_cublas()
+        _cuda_module.native().start_cublas(_cuda_peers.ordinal(device))
+    return _cuda_workspace.for_matmul(operands, params, ranks, all(map(_has_fp8, devices)))
 
 
-def memory(mesh: Mesh) -> Any:
+def _has_fp8(device: Any) -> bool:
+    return tuple(map(int, device.compute_capability.split("."))) >= _FIRST_WITH_FP8
+
+
+def memory(mesh: Mesh) -> _cuda_buffers.Memory:
     """The buffer functions of `_native`, for the GPUs of `mesh`."""
-    raise ValueError("symmetric_zeros: there is no symmetric memory on CUDA")
+    _require_module("symmetric_zeros")
+    return _cuda_buffers.Memory(mesh)
 
 
 def status() -> str:
     """One line for `jaxcoll info`."""
-    return "not built"
+    try:
+        version = _cuda_module.load().CUDA_VERSION
+        state = f"built with CUDA {version // 1000}.{version % 1000 // 10}"
+    except _cuda_module.UnavailableError as error:
+        state = str(error)
+    if HAS_RUN_ON_A_GPU:
+        return state
+    return (
+        f"{state}. The CUDA path is compiled and host-tested but has not run on a GPU, "
+        "so pure ops use it only with JAXCOLL_BACKEND=native"
+    )

@@ -1,0 +1,41 @@
+# Machine code for Ampere and Hopper, and Hopper's PTX for the GPUs after it.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 13.0 REQUIRED)
+option(JAXCOLL_CUDA_TESTS "Also build the CUDA back end's test programs" OFF)
+
+# Shared headers have constexpr functions without CUDA's annotations. A fused multiply-add would
+# round differently from the host threads that test this code.
+set(jaxcoll_nvcc_options --expt-relaxed-constexpr -fmad=false -Xcompiler=-Wall,-Wextra)
+
+add_library(jaxcoll_cuda_kernels OBJECT kernels.cu)
+target_compile_features(jaxcoll_cuda_kernels PRIVATE cuda_std_20)
+target_compile_options(jaxcoll_cuda_kernels PRIVATE ${jaxcoll_nvcc_options})
+set_target_properties(jaxcoll_cuda_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+if(JAXCOLL_CUDA_TESTS) # they read the PTX
+  target_compile_options(jaxcoll_cuda_kernels PRIVATE --keep --keep-dir=${CMAKE_CURRENT_BINARY_DIR})
+endif()
+
+add_library(jaxcoll_cuda_plan OBJECT failure.cc plan.cc plan_matmul.cc)
+
+# All that calls CUDA's runtime. Tests link it against a stand-in for that.
+add_library(jaxcoll_cuda_host OBJECT cublas.cc gpu.cc memory.cc ../handlers/cuda.cc)
+target_include_directories(jaxcoll_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(jaxcoll_cuda_host PUBLIC jaxcoll_handlers ${CMAKE_DL_LIBS})
+
+function(jaxcoll_add_cuda_module name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxcoll
+                      ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/module.cc ${ARGN})
+  target_link_libraries(${name} PRIVATE jaxcoll_cuda_host jaxcoll_cuda_plan jaxcoll_handlers)
+endfunction()
+
+# The runtime is linked in, so the module needs only the driver, and loads even without that.
+jaxcoll_add_cuda_module(_cuda_native $<TARGET_OBJECTS:jaxcoll_cuda_kernels>)
+target_link_libraries(_cuda_native PRIVATE CUDA::cudart_static)
+install(TARGETS _cuda_native LIBRARY DESTINATION jaxcoll)
+
+if(JAXCOLL_CUDA_TESTS)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda tests)
+endif()

@@ -1,0 +1,86 @@
+// All that differs between a GPU and the host threads that stand in for one in tests.
+//
+// The algorithms in this folder take a `Team`, which is one block: it has `lane`, `lanes`, `block`
+// and `blocks`; `sync()`, a barrier; and `all(x)`, a barrier that says whether x holds in all
+// lanes.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#include <cuda/atomic>
+#define JAXCOLL_DEVICE __device__
+#define JAXCOLL_UNROLL _Pragma("unroll")
+#else
+#include <atomic>
+#include <chrono>
+#include <thread>
+#define JAXCOLL_DEVICE
+#define JAXCOLL_UNROLL
+#endif
+
+namespace jaxcoll::gpu {
+
+#ifdef __CUDACC__
+namespace order = ::cuda::std;
+template <typename T>
+using Atomic = ::cuda::atomic_ref<T, ::cuda::thread_scope_system>;
+
+__device__ inline int64_t nanoseconds() {
+  int64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ inline void relax() { __nanosleep(20); }
+#else
+namespace order = std;
+template <typename T>
+using Atomic = std::atomic_ref<T>;
+
+inline int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline void relax() { std::this_thread::sleep_for(std::chrono::microseconds(20)); }
+#endif
+
+JAXCOLL_DEVICE inline uint64_t load(uint64_t& word) {
+  return Atomic<uint64_t>(word).load(order::memory_order_relaxed);
+}
+
+JAXCOLL_DEVICE inline void store(uint64_t& word, uint64_t value) {
+  Atomic<uint64_t>(word).store(value, order::memory_order_relaxed);
+}
+
+JAXCOLL_DEVICE inline uint64_t acquire(uint64_t& word) {
+  return Atomic<uint64_t>(word).load(order::memory_order_acquire);
+}
+
+JAXCOLL_DEVICE inline void release(uint64_t& word, uint64_t value) {
+  Atomic<uint64_t>(word).store(value, order::memory_order_release);
+}
+
+// These two order nothing.
+template <typename T>
+JAXCOLL_DEVICE T swap_in(T& word, T value) {
+  return Atomic<T>(word).exchange(value, order::memory_order_relaxed);
+}
+
+template <typename T>
+JAXCOLL_DEVICE T add_to(T& word, T value) {
+  return Atomic<T>(word).fetch_add(value, order::memory_order_relaxed);
+}
+
+// A lane's index among those of all blocks, and their number.
+template <typename Team>
+JAXCOLL_DEVICE size_t grid_lane(const Team& team) {
+  return static_cast<size_t>(team.block) * team.lanes + team.lane;
+}
+
+template <typename Team>
+JAXCOLL_DEVICE size_t grid_lanes(const Team& team) {
+  return static_cast<size_t>(team.blocks) * team.lanes;
+}
+
+}  // namespace jaxcoll::gpu

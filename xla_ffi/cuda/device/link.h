@@ -1,0 +1,139 @@
+// The protocol under every collective. Block b of a rank talks only to block b of its peers.
+//
+// A round moves one tile each way between two ranks:
+//   1. Each offers its inbox under a new ticket, and says which call it is in.
+//   2. Each takes the other's offer, fills that inbox, and delivers the other's ticket.
+//   3. Each sees its own ticket come back, and empties its inbox.
+// Neither can finish a round before the other has read its offer, so one word for each will do.
+// Each side counts its own tickets, so a launch that fails halfway leaves nothing to repair.
+#pragma once
+
+#include "cuda/device/copy.h"
+#include "cuda/device/watch.h"
+#include "runtime/hash.h"
+
+namespace jaxcoll::gpu {
+
+class Link {
+ public:
+  JAXCOLL_DEVICE Link(const Call& call, int block, uint64_t identity)
+      : call_(call), block_(block), identity_(identity) {}
+
+  JAXCOLL_DEVICE std::byte* inbox(int peer) const { return box(call_.rank, peer); }
+  JAXCOLL_DEVICE std::byte* outbox(int peer) const { return box(peer, call_.rank); }
+
+  JAXCOLL_DEVICE void offer(int peer, uint64_t value) const {
+    Line& theirs = line(peer, call_.rank);
+    const uint64_t ticket = ++line(call_.rank, peer).offered;
+    store(theirs.ticket, ticket);
+    store(theirs.identity, identity_);
+    store(theirs.value, value);
+    release(theirs.stamp, mix(ticket, call_.launch));
+  }
+
+  // An offer from another launch is not an error yet: that launch may be about to fail.
+  JAXCOLL_DEVICE bool accept(int peer, uint64_t& value) const {
+    Line& mine = line(call_.rank, peer);
+    uint64_t ticket = 0;
+    const auto ready = [&] {
+      const uint64_t stamp = acquire(mine.stamp);
+      ticket = load(mine.ticket);
+      return ticket > mine.accepted && stamp == mix(ticket, call_.launch);
+    };
+    const auto late = [&] { return timeout(Why::kNoOffer, peer, ticket, mine.accepted + 1); };
+    if (!await(call_, ready, late)) return false;
+    mine.accepted = ticket;
+    value = load(mine.value);
+    return load(mine.identity) == identity_ || fail(call_, {Why::kOtherCall, peer});
+  }
+
+  JAXCOLL_DEVICE void deliver(int peer) const {
+    release(line(peer, call_.rank).delivered, line(call_.rank, peer).accepted);
+  }
+
+  JAXCOLL_DEVICE bool collect(int peer) const {
+    Line& mine = line(call_.rank, peer);
+    const uint64_t ticket = mine.offered;
+    const auto ready = [&] { return acquire(mine.delivered) == ticket; };
+    const auto late = [&] { return timeout(Why::kNoData, peer, load(mine.delivered), ticket); };
+    return await(call_, ready, late);
+  }
+
+ private:
+  JAXCOLL_DEVICE static Cause timeout(Why why, int peer, uint64_t seen, uint64_t wanted) {
+    return {why, peer, {static_cast<int64_t>(seen), static_cast<int64_t>(wanted)}};
+  }
+
+  JAXCOLL_DEVICE Line& line(int owner, int writer) const {
+    return call_.heaps[call_.seats[owner]]->lines[call_.seats[writer]][block_];
+  }
+
+  JAXCOLL_DEVICE std::byte* box(int owner, int writer) const {
+    auto* first = reinterpret_cast<std::byte*>(call_.heaps[call_.seats[owner]] + 1);
+    return first + (call_.seats[writer] * kMaxBlocks + block_) * call_.tile_bytes;
+  }
+
+  const Call& call_;
+  const int block_;
+  const uint64_t identity_;
+};
+
+// How much of a stream of `bytes` lies in the tile that starts at `begin`.
+constexpr size_t in_tile(size_t bytes, size_t begin, size_t tile) {
+  return bytes > begin ? smaller(bytes - begin, tile) : 0;
+}
+
+// A flow tells `relay` what to move. All its functions give the same answers in every lane:
+//   sends(peer), receives(peer)     the lengths of the two streams, in bytes
+//   push(peer, begin, bytes, to)    writes one tile of a stream
+//   take(link, begin)               reads one tile from the inboxes
+// and these, for which this is the default.
+struct PlainFlow {
+  JAXCOLL_DEVICE uint64_t value(int) const { return 0; }
+  JAXCOLL_DEVICE bool agrees(int, uint64_t) const { return true; }
+};
+
+// Runs this block's rounds with `peers`, of whom each must count this rank among its own.
+template <typename Team, typename Flow>
+JAXCOLL_DEVICE bool relay(const Team& team, const Call& call, Mask peers, size_t tile,
+                          const Flow& flow) {
+  const Link link(call, team.block, mix(mix(call.identity, tile), team.blocks));
+  // A lane looks after every lanes-th peer, which on a GPU is one at most.
+  const auto for_my_peers = [&](const auto& action) {
+    bool ok = true;
+    for (int peer = team.lane; ok && peer < call.ranks; peer += team.lanes) {
+      if (has(peers, peer)) ok = action(peer);
+    }
+    return ok;
+  };
+
+  // The first round takes place even without data, since it compares the calls.
+  for (size_t begin = team.block * tile; peers != 0;) {
+    for_my_peers([&](int peer) { return link.offer(peer, flow.value(peer)), true; });
+    const bool is_open = for_my_peers([&](int peer) {
+      uint64_t value = 0;
+      return link.accept(peer, value) && flow.agrees(peer, value);
+    });
+    if (!team.all(is_open)) return false;
+
+    for (int i = 1; i <= call.ranks; ++i) {
+      const int peer = (call.rank + i) % call.ranks;  // so that not all write to one at once
+      const size_t bytes = has(peers, peer) ? in_tile(flow.sends(peer), begin, tile) : 0;
+      if (bytes > 0) flow.push(peer, begin, bytes, link.outbox(peer));
+    }
+    team.sync();  // one lane's release now covers the stores of all
+    for_my_peers([&](int peer) { return link.deliver(peer), true; });
+    if (!team.all(for_my_peers([&](int peer) { return link.collect(peer); }))) return false;
+
+    flow.take(link, begin);
+    team.sync();  // the next offer frees the inboxes
+
+    begin += team.blocks * tile;
+    for (int peer = 0; peer < call.ranks; ++peer) {
+      if (flow.sends(peer) <= begin && flow.receives(peer) <= begin) peers &= ~bit(peer);
+    }
+  }
+  return true;
+}
+
+}  // namespace jaxcoll::gpu

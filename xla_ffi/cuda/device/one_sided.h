@@ -1,0 +1,134 @@
+// Ops on symmetric buffers. Handles and peers are traced, so the lookups and checks run here, and
+// all come before the first write.
+#pragma once
+
+#include "cuda/device/link.h"
+#include "cuda/steps.h"
+
+namespace jaxcoll::gpu {
+
+JAXCOLL_DEVICE inline BufferEntry* find_buffer(Heap& heap, int32_t id) {
+  for (int i = 0; i < kMaxBuffers && id > 0; ++i) {
+    const int at = entry_for(id, i);
+    if (acquire(heap.buffer_ids[at]) == static_cast<uint64_t>(id)) return &heap.buffers[at];
+  }
+  return nullptr;
+}
+
+// One lane's work: takes the handle, and leaves the route in the heap.
+JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
+  const Access& access = step.access;
+  const int32_t id = access.handle[0];
+  BufferEntry* buffer = find_buffer(call.heap(), id);
+  if (buffer == nullptr) return fail(call, {Why::kFreed});
+  if (buffer->launch == call.launch && static_cast<uint32_t>(access.handle[1]) != buffer->serial) {
+    return fail(call, {Why::kHandleReused});
+  }
+  buffer->launch = call.launch;
+  access.next_handle[1] = static_cast<int32_t>(++buffer->serial);
+  access.next_handle[0] = id;
+  if (step.kind == Touch::kBarrier) return true;
+
+  const int peer = *access.peer;
+  if (!passes(call, check_peer(peer, call.ranks))) return false;
+  Route& route = call.heap().route;
+  route = {nullptr, buffer->windows[call.seat()], buffer->windows[call.seats[peer]]};
+  if (route.theirs == nullptr) return fail(call, {Why::kNotInMesh, peer});
+  if (step.channel != nullptr && !passes(call, check_channel(*step.channel))) return false;
+  if (step.kind == Touch::kFetchAdd && !has(call.atomic_seats, call.seats[peer])) {
+    return fail(call, {Why::kNoAtomics, peer});
+  }
+
+  const Rows& rows = step.rows;
+  if (rows.offset == nullptr) return true;
+  if (rows.capacity * rows.row_bytes != buffer->bytes) return fail(call, {Why::kOtherShape});
+  if (!passes(call, check_range(*rows.offset, static_cast<int64_t>(rows.count), rows.capacity))) {
+    return false;
+  }
+  route.data = reinterpret_cast<std::byte*>(route.theirs + 1) + *rows.offset * rows.row_bytes;
+  return true;
+}
+
+template <typename T>
+JAXCOLL_DEVICE void fetch_add_as(std::byte* element, const Touch& step) {
+  *reinterpret_cast<T*>(step.old) =
+      add_to(*reinterpret_cast<T*>(element), *reinterpret_cast<const T*>(step.rows.data));
+}
+
+JAXCOLL_DEVICE inline void fetch_add(std::byte* element, const Touch& step) {
+  switch (step.rows.row_bytes) {
+    case 1:
+      return fetch_add_as<uint8_t>(element, step);
+    case 2:
+      return fetch_add_as<uint16_t>(element, step);
+    case 4:
+      return fetch_add_as<uint32_t>(element, step);
+    default:
+      return fetch_add_as<uint64_t>(element, step);
+  }
+}
+
+// A store rather than an addition, so that it also works where peers have no atomics.
+JAXCOLL_DEVICE inline void raise_signal(const Call& call, const Route& route, int peer,
+                                        int channel) {
+  release(route.theirs->raised[call.seat()][channel],
+          ++route.mine->sent[call.seats[peer]][channel]);
+}
+
+JAXCOLL_DEVICE inline void take_signal(const Call& call, const Route& route, int peer,
+                                       int channel) {
+  uint64_t& raised = route.mine->raised[call.seats[peer]][channel];
+  uint64_t& taken = route.mine->taken[call.seats[peer]][channel];
+  const uint64_t wanted = taken + 1;
+  const auto late = [&] {
+    const auto seen = static_cast<int64_t>(load(raised));
+    return Cause{Why::kNoSignal, peer, {seen, static_cast<int64_t>(wanted), 0, channel}};
+  };
+  if (await(call, [&] { return acquire(raised) >= wanted; }, late)) taken = wanted;
+}
+
+// A round without data. Each offer orders the puts of the kernels before it.
+struct BarrierFlow {
+  const Call& call;
+  uint64_t buffer;
+
+  JAXCOLL_DEVICE size_t sends(int) const { return 0; }
+  JAXCOLL_DEVICE size_t receives(int) const { return 0; }
+  JAXCOLL_DEVICE void push(int, size_t, size_t, std::byte*) const {}
+  JAXCOLL_DEVICE void take(const Link&, size_t) const {}
+  JAXCOLL_DEVICE uint64_t value(int) const { return buffer; }
+
+  JAXCOLL_DEVICE bool agrees(int peer, uint64_t value) const {
+    return value == buffer || fail(call, {Why::kOtherCall, peer});
+  }
+};
+
+// Only a kernel that does nothing but copy may have more than one block.
+template <typename Team>
+JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Touch& step) {
+  if ((step.phases & Touch::kResolve) != 0 && !team.all(team.lane != 0 || resolve(call, step))) {
+    return;
+  }
+  if (step.kind == Touch::kBarrier) {
+    const auto buffer = static_cast<uint64_t>(step.access.handle[0]);
+    relay(team, call, call.everyone(), call.tile_bytes, BarrierFlow{call, buffer});
+    return;
+  }
+  const Route route = call.heap().route;
+  if ((step.phases & Touch::kCopy) != 0 && (step.kind == Touch::kPut || step.kind == Touch::kGet)) {
+    const bool is_put = step.kind == Touch::kPut;
+    copy(of_grid(team), Flat{is_put ? route.data : step.rows.data},
+         Flat{is_put ? step.rows.data : route.data}, step.rows.count * step.rows.row_bytes);
+    team.sync();  // the signal covers the stores of all lanes
+  }
+  if ((step.phases & Touch::kConclude) == 0 || team.lane != 0) return;
+  if (step.kind == Touch::kFetchAdd) {
+    fetch_add(route.data, step);
+  } else if (step.kind == Touch::kWait) {
+    take_signal(call, route, *step.access.peer, *step.channel);
+  } else if (step.channel != nullptr) {
+    raise_signal(call, route, *step.access.peer, *step.channel);
+  }
+}
+
+}  // namespace jaxcoll::gpu

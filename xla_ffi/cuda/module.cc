@@ -1,0 +1,83 @@
+// The bindings of jaxcoll._cuda_native. Importing it starts neither CUDA nor its driver.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "cuda/gpu.h"
+#include "cuda/memory.h"
+#include "handlers/entry.h"
+
+namespace nb = nanobind;
+
+namespace jaxcoll::gpu {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_setup(nb::module_& module) {
+  module.attr("CUDA_VERSION") = CUDART_VERSION;
+  module.attr("MAX_DEVICES") = kMaxDevices;
+  module.attr("MAX_DIMS") = kMaxDims;
+  module.attr("WINDOW_BYTES") = sizeof(Window);
+  module.def("targets", [] {
+    nb::dict targets;
+    for (const auto& [name, handler] : handlers()) {
+      targets[name] = nb::capsule(reinterpret_cast<void*>(handler));
+    }
+    return targets;
+  });
+  module.def("configure", [](double timeout, bool defers_errors) {
+    options.timeout = timeout;
+    options.defers_errors = defers_errors;
+  });
+  module.def("load_cublas", load_cublas, Unlocked());
+}
+
+void bind_memory(nb::module_& module) {
+  module.def("allocate", allocate, Unlocked());
+  module.def("deallocate", deallocate, Unlocked());
+  module.def("reach", reach, Unlocked());
+  module.def("export_memory", export_memory, Unlocked());
+  module.def("import_memory", import_memory, Unlocked());
+  module.def("end_import", end_import, Unlocked());
+  module.def("bus_id", bus_id, Unlocked());
+  module.def("has_atomics", has_atomics, Unlocked());
+}
+
+// Python names a GPU by its ordinal.
+template <typename Result, typename... Arguments>
+auto by_ordinal(Result (Gpu::*method)(Arguments...)) {
+  return [method](int ordinal, Arguments... arguments) {
+    return (Gpu::at(ordinal).*method)(arguments...);
+  };
+}
+
+void bind_gpus(nb::module_& module) {
+  module.def(
+      "open_gpu",
+      [](int ordinal, int id, int seat, int seats) {
+        return Gpu::open(ordinal, id, seat, seats).heap();
+      },
+      Unlocked());
+  module.def("connect", by_ordinal(&Gpu::connect), Unlocked());
+  module.def("start_cublas", by_ordinal(&Gpu::start_cublas), Unlocked());
+  module.def("add_buffer", by_ordinal(&Gpu::add_buffer), Unlocked());
+  module.def("remove_buffer", by_ordinal(&Gpu::remove_buffer), Unlocked());
+  module.def("drain", by_ordinal(&Gpu::drain), Unlocked());
+  module.def("read_buffer",
+             [](int ordinal, int32_t id, const nb::ndarray<uint8_t, nb::c_contig>& to) {
+               const nb::gil_scoped_release unlocked;
+               Gpu::at(ordinal).read_buffer(id, reinterpret_cast<std::byte*>(to.data()), to.size());
+             });
+}
+
+}  // namespace
+}  // namespace jaxcoll::gpu
+
+NB_MODULE(_cuda_native, module) {
+  jaxcoll::gpu::bind_setup(module);
+  jaxcoll::gpu::bind_memory(module);
+  jaxcoll::gpu::bind_gpus(module);
+}

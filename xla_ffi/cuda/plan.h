@@ -1,0 +1,65 @@
+// Turns a request into steps. It calls no CUDA function, so tests run it without a GPU.
+#pragma once
+
+#include <compare>
+#include <span>
+
+#include "cuda/steps.h"
+
+namespace jaxcoll::gpu {
+
+// c (m, n) in f32 = a (m, k) times the transpose of b (n, k). All are dense and row-major, n and k
+// are multiples of 16, and addresses are aligned to 16 bytes. It is the one form that fp8 has.
+struct GemmShape {
+  size_t m;
+  size_t n;
+  size_t k;
+  DType a_type;
+  DType b_type;
+  size_t workspace_bytes;
+
+  auto operator<=>(const GemmShape&) const = default;
+};
+
+struct Product {
+  GemmShape shape;
+  const std::byte* a;
+  const std::byte* b;
+  float* c;
+  std::byte* workspace;
+};
+
+// One device's stream of work for one call.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  virtual void launch(const Step& step, int blocks) = 0;
+  virtual void multiply(const Product& product) = 0;
+  // Runs after all that is queued so far, but alongside what is queued next, until `join`.
+  virtual void launch_aside(const Step& step, int blocks) = 0;
+  virtual void join() = 0;
+};
+
+// `workspace` is the results that jaxcoll/_cuda_workspace.py adds to the call.
+void plan(Queue& queue, const Call& call, const Request& request, std::span<const Array> workspace);
+void plan_matmul(Queue& queue, const Call& call, const MatmulReduceScatter& request,
+                 std::span<const Array> workspace);
+
+size_t workspace_count(const Request& request);
+
+// If the launch has failed, overwrites `array` with all ones: NaN, or -1.
+void poison(Queue& queue, const Array& array);
+
+// For a kernel that waits for nobody and touches about `bytes`.
+int blocks_for(size_t bytes, const Call& call);
+
+// For a kernel that sends up to `bytes` to each peer. Every rank must arrive at the same.
+struct Tiling {
+  Tiling(size_t bytes, const Call& call, int most_blocks = kMaxBlocks);
+
+  int blocks;
+  size_t tile;
+};
+
+}  // namespace jaxcoll::gpu
