@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from bench import ranks
 from bench.session import Session
-from jaxcoll._timing import Comparison, Timing, compare
+from jaxcoll import Comparison, Timing, compare
 
 Repeater = Callable[[int], Any]  # runs its op that many times
 

@@ -1,8 +1,8 @@
 """The fastest matmuls that we could write in plain JAX for the weights of a model.
 
-XLA widens a whole narrow weight to f32 before it multiplies. Widening a block at a time keeps that copy in
-the cache, and a bit shift decodes fp8 much faster than XLA's conversion does. With few rows, blocks
-speed up an f32 weight too.
+XLA widens a whole narrow weight to f32 before it multiplies. Widening a block at a time keeps that
+copy in the cache, and a bit shift decodes fp8 much faster than XLA's conversion does. With few
+rows, blocks speed up an f32 weight too.
 """
 
 from collections.abc import Callable

@@ -1,5 +1,6 @@
 """Plots of the results."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,8 +12,7 @@ from bench.results import Ratio, Results, Row
 from bench.tables import format_bytes
 from jaxcoll._timing import format_seconds
 
-BLUE, GREY = "#1f63b5", "#555555"
-_PEER_COLOURS = ["#e08214", "#2e9e6b", "#9467bd", "#c23b4b", GREY]
+COLOURS = ["#1f63b5", "#e08214", "#2e9e6b", "#9467bd", "#c23b4b"]  # jaxcoll comes first
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -22,10 +22,8 @@ def save(figure: Figure, path: Path) -> None:
 def time_curves(axes: Axes, xs: Sequence[float], series: Sequence[dict[str, float]]) -> None:
     """Draws each contender's seconds over `xs`, on logarithmic axes."""
     names = {name: None for values in series for name in values}
-    order = {name: index for index, name in enumerate(n for n in names if n != "jaxcoll")}
-    for name in names:
+    for name, colour in zip(names, itertools.cycle(COLOURS)):
         points = [(x, values[name]) for x, values in zip(xs, series, strict=True) if name in values]
-        colour = _PEER_COLOURS[order[name] % len(_PEER_COLOURS)] if name in order else BLUE
         axes.loglog(*zip(*points, strict=True), "o-", color=colour, label=name, markersize=3)
     axes.yaxis.set_major_formatter(lambda seconds, _: format_seconds(seconds))
     axes.yaxis.set_minor_formatter("")
@@ -83,7 +81,7 @@ def headline(results: Results) -> Figure:
     figure = Figure(figsize=(8, 0.9 + 0.25 * len(bars)), layout="constrained")
     axes = figure.subplots()
     values = [ratio.value for ratio in bars.values()]
-    axes.barh(list(bars), [value - 1 for value in values], left=1, color=BLUE, height=0.65)
+    axes.barh(list(bars), [value - 1 for value in values], left=1, color=COLOURS[0], height=0.65)
     for position, value in enumerate(values):
         label = f" {value:.1f}x" if value < 10 else f" {value:.0f}x"
         axes.text(max(value, 1), position, label, va="center", fontsize=9)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from bench.results import Ratio, Row, SuiteResult
 from bench.tables import describe, format_ratio
-from jaxcoll._timing import Comparison, compare
+from jaxcoll import Comparison, compare
 
 T = TypeVar("T")
 

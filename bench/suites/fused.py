@@ -9,7 +9,7 @@ from bench import machine, ranks
 from bench.matmuls import SHAPES, TOLERANCE, Call, Matmul
 from bench.results import Ratio
 from bench.session import Session, speedup
-from jaxcoll._timing import Timing
+from jaxcoll import Timing
 
 # The speed-up over the best plain JAX, and the share of the FMA peak.
 TARGETS = dict(zip(SHAPES, [(1.3, 0.8), (1.3, 0.8), (2, None), (3.5, None)], strict=True))

@@ -4,7 +4,7 @@ from bench import ranks
 from bench.matmuls import Matmul
 from bench.results import Ratio
 from bench.session import Session
-from jaxcoll._timing import Comparison
+from jaxcoll import Comparison
 
 ROWS = (2, 4, 6, 8, 10, 14, 16, 18, 24, 32, 34, 48, 64, 66, 96, 128, 130, 192, 256, 384, 512)
 

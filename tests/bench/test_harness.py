@@ -1,0 +1,104 @@
+"""The benchmark's own checks must be able to fail, and its reports must say what was measured."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcoll
+from bench import loops, plain, ranks, tables
+from bench.collectives import OPS, Problem
+from bench.results import Ratio, Results, Row, SuiteResult
+from bench.session import Session
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_expected_values_match_lax(op):
+    Problem.of(op, 256, 4).loop(lax, ranks.line(4))
+
+
+def test_a_wrong_result_is_noticed():
+    problem = Problem.of("psum", 256, 2)
+    with pytest.raises(AssertionError, match="pmax on rank 0 is wrong"):
+        loops.checked_loop(
+            "pmax", lambda x: jaxcoll.pmax(x, "x"), problem.x, problem.wanted, ranks.line(2)
+        )
+    with pytest.raises(AssertionError, match="wrong by nan"):
+        ranks.check("y", [np.nan], [1.0], 0.5)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda x: x + 1, "has 0 collectives"),
+        (lambda x: lax.psum(lax.psum(x, "x"), "x"), "has 2 collectives"),
+        (lambda x: jaxcoll.psum(x, "x"), r"copies f32\[64\]"),  # its result cannot alias its input
+    ],
+)
+def test_a_spoiled_loop_is_noticed(step, message):
+    mesh = ranks.line(2)
+    with pytest.raises(AssertionError, match=message):
+        loops.Loop.of("loop", step, ranks.distribute(np.ones((2, 64), np.float32), mesh), mesh)
+
+
+@pytest.mark.parametrize(
+    "form", [plain.WHOLE, *(plain.Form(kind, 2) for kind in ("K", "N", "N, weight first"))], ids=str
+)
+def test_plain_forms_decode_every_finite_fp8_code(form):
+    codes = np.arange(256, dtype=np.uint8)
+    w = np.where(codes & 0x7F == 0x7F, 0, codes).view(plain.FP8).reshape(16, 16)
+    got = form.multiply(jnp.eye(16, dtype=plain.FP8), jnp.asarray(form.store(w)), plain.FP8)
+    np.testing.assert_array_equal(got, w.astype(np.float32))
+
+
+def results(mode="full"):
+    rows = [
+        Row("t", {"bytes": size}, {"jaxcoll": 1e-6, "lax": 1e-6 * x}, [Ratio("vs lax", x, 7)])
+        for size, x in [(1024, 7.0), (2**20, 6.999)]
+    ]
+    return Results({"processor": "p"}, {"s": SuiteResult(mode, rows, ["torch: missing"])})
+
+
+def test_a_near_miss_reads_as_a_miss():
+    assert tables.verdict(results()) == (
+        "1 of 2 targets hold.\n\n- t 1MiB: vs lax 6.99x (7x: **MISS**)\n"
+    )
+    assert Ratio("nothing", np.nan, 1).misses
+
+
+def test_json_round_trip_and_version(tmp_path):
+    path = tmp_path / "results.json"
+    results().save(path)
+    assert Results.load(path) == results()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(ValueError, match="format version 99"):
+        Results.load(path)
+
+
+def test_the_docs_take_only_full_results():
+    page = "before\n<!-- bench: t -->\nstale\n<!-- end -->\nafter"
+    assert tables.refresh(page, results()) == page.replace(
+        "stale\n", tables.table(results().rows("t"))
+    )
+    with pytest.raises(ValueError, match="s ran in quick mode"):
+        tables.refresh(page, results("quick"))
+    with pytest.raises(ValueError, match="no table other"):
+        tables.refresh(page.replace(": t", ": other"), results())
+
+
+def test_match_takes_whole_words():
+    session = Session(match="psum 1MiB")
+    assert session.wants("t", {"op": "psum", "bytes": 2**20})
+    assert not session.wants("t", {"op": "psum_scatter", "bytes": 2**20})
+
+
+def test_notebooks_are_stored_without_outputs():
+    notebooks = list(ROOT.glob("bench/notebooks/*.ipynb"))
+    cells = [cell for path in notebooks for cell in json.loads(path.read_text())["cells"]]
+    assert cells
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
