@@ -211,6 +211,8 @@ void Gpu::run(cudaStream_t stream, const Call& call, const Work& work, const Wor
     require_cuda(cudaStreamWaitEvent(stream, done_, 0), "order two streams");
   last_stream_ = stream;
 
+  // Its kernels would do nothing and report nothing.
+  if (call.launch == failed_launch_) throw Error("this launch has failed already");
   // A deferred failure is for good: were it cleared, the ranks would pass it back and forth.
   const std::optional<std::string> earlier = read_report(*report_);
   bool waits = !options.defers_errors;
@@ -233,6 +235,7 @@ void Gpu::run(cudaStream_t stream, const Call& call, const Work& work, const Wor
   require_cuda(cudaEventSynchronize(done_), "run the kernels");
   if (const auto failure = read_report(*report_)) {
     if (!options.defers_errors) clear_report(*report_);
+    failed_launch_ = call.launch;
     throw Error(*failure);
   }
 }

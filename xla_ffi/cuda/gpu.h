@@ -85,6 +85,7 @@ class Gpu {
   std::optional<Cublas> cublas_;
 
   std::mutex running_;  // ops share the heap, so they run one at a time
+  uint64_t failed_launch_ = 0;
   cudaStream_t last_stream_ = nullptr;
   cudaStream_t aside_ = nullptr;
   cudaEvent_t handover_ = nullptr;  // between the two streams

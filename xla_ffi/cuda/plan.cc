@@ -45,6 +45,7 @@ struct Planner {
   }
 
   void operator()(const Reduce& request) const {
+    if (request.average) throw Error("the custom call is malformed: on CUDA it cannot average");
     const size_t bytes = request.send.piece_bytes();
     const auto fold = [&](const Share& send, std::byte* out) {
       const Tiling tiling(send.pieces.piece_bytes(), call);

@@ -1,0 +1,47 @@
+# Added by xla_ffi/cuda when JAXCOLL_CUDA_TESTS is on.
+set(JAXCOLL_CUBLAS_INCLUDE "" CACHE PATH "The folder of cublasLt.h, for the stand-in")
+set(cuda_source ${PROJECT_SOURCE_DIR}/xla_ffi/cuda)
+include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
+
+# The cases and their references. They run before and after the ranks, so they need no sanitizer.
+add_library(cuda_cases OBJECT harness.cc)
+target_compile_options(cuda_cases PRIVATE -O0)
+
+add_executable(harness_gpu cooperative.cu)
+target_compile_features(harness_gpu PRIVATE cuda_std_20)
+target_compile_options(harness_gpu PRIVATE ${jaxcoll_nvcc_options})
+target_link_libraries(harness_gpu PRIVATE cuda_cases jaxcoll_cuda_plan)
+
+function(add_host_harness name sanitizers)
+  add_executable(${name} threads.cc)
+  target_compile_options(${name} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -O0 -g1)
+  target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
+  target_link_libraries(${name} PRIVATE cuda_cases jaxcoll_cuda_plan Threads::Threads)
+endfunction()
+
+add_host_harness(harness_asan address,undefined)
+add_host_harness(harness_tsan thread)
+
+# The same with a copy of atomics.h in which WEAKEN=release or WEAKEN=acquire relaxes that order.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cuda_source}/device/atomics.h)
+file(READ ${cuda_source}/device/atomics.h atomics)
+string(REGEX REPLACE "order::memory_order_(release|acquire)"
+       "(is_weakened(\"\\1\") ? order::memory_order_relaxed : \\0)" atomics "${atomics}")
+file(CONFIGURE OUTPUT weakened/cuda/device/atomics.h @ONLY CONTENT [[
+#pragma once
+#include <cstdlib>
+#include <cstring>
+inline bool is_weakened(const char* name) { return !std::strcmp(std::getenv("WEAKEN"), name); }
+@atomics@]])
+add_host_harness(harness_weakened thread)
+target_include_directories(harness_weakened BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/weakened)
+
+if(JAXCOLL_CUBLAS_INCLUDE)
+  jaxcoll_add_cuda_module(fake_module fake_runtime.cc threads.cc)
+  target_compile_options(fake_module PRIVATE -O0)
+  set_target_properties(fake_module PROPERTIES OUTPUT_NAME _cuda_native)
+
+  add_library(fake_cublas MODULE fake_cublas.cc)
+  target_include_directories(fake_cublas SYSTEM PRIVATE ${JAXCOLL_CUBLAS_INCLUDE})
+  target_compile_options(fake_cublas PRIVATE -O1)
+endif()

@@ -1,0 +1,51 @@
+"""Checks a build without a GPU: check_build.py FOLDER PTX...
+
+FOLDER holds the real module. The real cuBLASLt must be importable as NVIDIA's wheel.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import jaxcoll
+from jaxcoll import _cuda, _cuda_module, _native
+
+TALKERS = {"Move", "Fold", "CarryRows", "Shift", "Touch"}
+
+
+def check_ptx(path):
+    text = Path(path).read_text()
+    # Only a kernel's own body counts: the functions that report failures release and acquire too.
+    kernels = dict(
+        re.findall(r"(?ms)^[.\w ]*\.entry \w*kernelINS0_\d+([A-Za-z]+?)EEE(.*?)^}", text)
+    )
+    assert kernels.keys() >= TALKERS, kernels.keys()
+    for name in TALKERS:
+        for instruction in "ld.acquire.sys", "st.release.sys", "%globaltimer":
+            assert instruction in kernels[name], f"{path}: {name} has no {instruction}"
+        # Loads through the read-only cache would not see what a peer has written.
+        assert not re.search(r"ld\.global\.nc", kernels[name]), f"{path}: {name}"
+        assert re.search(r"st[.\w]*\.v[24]\.[a-z](32|64)", kernels[name]), f"{path}: {name}"
+    narrow = re.findall(r"\b(?:ld|st|atom|red|fence)\.[.\w]*\b(?:gpu|cta)\b", text)
+    assert not narrow, f"{path}: {set(narrow)} do not reach other GPUs"
+    assert "trap;" not in text, f"{path}: a trap would end the context"
+    return re.search(r"\.target (\w+)", text)[1]
+
+
+def check_module(folder):
+    jaxcoll.__path__ = [folder, *jaxcoll.__path__]
+    module = _cuda_module.native()
+    assert Path(module.__file__).parent.samefile(folder)
+    assert _cuda.status().startswith("built with CUDA 13.")
+    assert module.targets().keys() == _native.targets().keys()
+    assert (module.MAX_DEVICES, module.MAX_DIMS) == (_cuda.MAX_DEVICES, _cuda.MAX_DIMS)
+    stub = (Path(_cuda.__file__).parent / "_cuda_native.pyi").read_text()
+    declared = set(re.findall(r"(?m)^(?:def )?(\w+)[(:]", stub))
+    assert declared == {name for name in dir(module) if not name.startswith("_")}
+    _cuda_module.load_cublas()  # finds every function that we call
+
+
+if __name__ == "__main__":
+    check_module(sys.argv[1])
+    assert sorted(map(check_ptx, sys.argv[2:])) == ["sm_80", "sm_90"]
+    print("The module loads, and its PTX orders memory at system scope.")

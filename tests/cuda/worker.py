@@ -1,0 +1,40 @@
+"""One process of a job: worker.py PORT PROCESSES INDEX DEVICES GPUS CASE...
+
+With JAXCOLL_CUDA_EMULATE set to the folder of the stand-ins, it needs no GPU.
+"""
+
+import os
+import sys
+
+import emulate
+import jax
+
+
+def main(arguments):
+    port, processes, index, devices, gpus = map(int, arguments[:5])
+    visible = [(index * devices + i) % gpus for i in range(devices)]
+    if folder := os.environ.get("JAXCOLL_CUDA_EMULATE"):
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", devices)
+        emulate.install(folder)
+    else:
+        jax.config.update("jax_platforms", "cuda")
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, visible)))
+    if processes > 1:
+        address = f"127.0.0.1:{port}"
+        jax.distributed.initialize(
+            address, processes, index, visible, coordinator_bind_address=address
+        )
+
+    import cases
+
+    import jaxcoll
+
+    jaxcoll.initialize()
+    for name in arguments[5:]:
+        getattr(cases, name)()
+        print("passed", name, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
