@@ -89,5 +89,5 @@ def candidates(m: int, k: int, n: int) -> list[Form]:
 
 def fastest(functions: dict[Any, Callable[[], Any]], compare: Callable[..., Any]) -> Any:
     """The key of the winner of a short trial. It is timed afresh, so luck here gains it nothing."""
-    times = compare(functions, rounds=3)
+    times = compare(functions, rounds=2)
     return min(times, key=lambda key: min(times[key].samples))

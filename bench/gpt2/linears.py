@@ -104,14 +104,14 @@ class Fused:
         return jaxcoll.all_gather(x, AXIS, tiled=True)
 
     def store(self, w: np.ndarray) -> Stored:
-        return tuple(np.asarray(x).T for x in _by_column(w))
+        return _by_column(w)
 
     def store_head(self, w: np.ndarray) -> Stored:
-        return (w.T.astype(_NARROW_HEAD),)
+        return (w.astype(_NARROW_HEAD),)
 
     def _multiply(self, op: Any, x: jax.Array, w: Stored, bias: jax.Array) -> jax.Array:
         x, scale = _by_row(x)
-        return op(x, w[0], scale, w[1], AXIS, bias=bias, out_dtype=jnp.float32, transpose_b=True)
+        return op(x, w[0], scale, w[1], AXIS, bias=bias, out_dtype=jnp.float32)
 
     def columns(self, x: jax.Array, w: Stored, bias: jax.Array) -> jax.Array:
         return self._multiply(jaxcoll.fused_all_gather_scaled_matmul, x, w, bias)
@@ -120,7 +120,7 @@ class Fused:
         return self._multiply(jaxcoll.fused_scaled_matmul_reduce_scatter, x, w, bias)
 
     def head(self, x: jax.Array, w: Stored) -> jax.Array:
-        return jaxcoll.fused_all_gather_matmul(x, w[0], AXIS, transpose_b=True)
+        return jaxcoll.fused_all_gather_matmul(x, w[0], AXIS)
 
 
 Linears = Plain | Fused
