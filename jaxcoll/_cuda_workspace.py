@@ -61,7 +61,7 @@ def for_matmul(
     a_parts, b_parts = (1, ranks) if cuts_columns else (ranks, 1)
     padded_n, padded_k = b_parts * _padded(n // b_parts), _padded(max(k, 1))
     a_is_ready = not a_scales_k and (a_parts == 1 or math.prod(a.shape[:dimension]) == 1)
-    b_is_ready = not b_scales_k and transpose_b and padded_n == n
+    b_is_ready = not b_scales_k and transpose_b == 1 and padded_n == n
 
     def packed(x: Any, dtype: Any, rows: int, is_ready: bool) -> Array:
         is_needed = not is_ready or dtype != x.dtype or padded_k != k

@@ -243,7 +243,7 @@ def matmuls():
 def matmuls_without_fp8():
     """As on Ampere, where the operands are widened."""
     m = 2 * jax.device_count()
-    with mock.patch.object(jaxcoll._cuda, "_has_fp8", lambda device: False):
+    with mock.patch.object(jaxcoll._cuda, "_has_fp8", return_value=False):
         check_matmul((m, 32), 16, (E4M3, E5M2), [(m, 1), (1, 16)], transpose_b=True)
 
 

@@ -11,12 +11,14 @@
 #include <cuda/atomic>
 #define JAXCOLL_DEVICE __device__
 #define JAXCOLL_UNROLL _Pragma("unroll")
+#define JAXCOLL_KEEP_LOOP _Pragma("unroll 1")  // where unrolling only bloats the code
 #else
 #include <atomic>
 #include <chrono>
 #include <thread>
 #define JAXCOLL_DEVICE
 #define JAXCOLL_UNROLL
+#define JAXCOLL_KEEP_LOOP
 #endif
 
 namespace jaxcoll::gpu {

@@ -65,6 +65,7 @@ JAXCOLL_DEVICE void copy_units(Lanes lanes, const To& to, const From& from, size
   constexpr int kDepth = sizeof(Unit) == 16 ? 4 : 1;
   const size_t whole = bytes / sizeof(Unit) * sizeof(Unit);
   const size_t step = lanes.count * sizeof(Unit);
+  JAXCOLL_KEEP_LOOP
   for (size_t at = lanes.index * sizeof(Unit); at < whole; at += kDepth * step) {
     Unit held[kDepth] = {};
     JAXCOLL_UNROLL
@@ -76,6 +77,7 @@ JAXCOLL_DEVICE void copy_units(Lanes lanes, const To& to, const From& from, size
       if (at + i * step < whole) *reinterpret_cast<Unit*>(to(at + i * step)) = held[i];
     }
   }
+  JAXCOLL_KEEP_LOOP
   for (size_t at = whole + lanes.index; at < bytes; at += lanes.count) *to(at) = *from(at);
 }
 

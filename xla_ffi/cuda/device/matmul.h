@@ -62,6 +62,7 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call&, const Pack& step) {
       continue;
     }
     const float* scales = step.scales_values() ? scales_of(step, row) : nullptr;
+    JAXCOLL_KEEP_LOOP
     for (size_t k = first; k < first + kPackWidth; ++k) {
       float value = 0;
       if (k < end) {

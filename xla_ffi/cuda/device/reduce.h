@@ -41,8 +41,10 @@ struct FoldFlow : PlainFlow {
   template <typename T, typename Wide, int kCount>
   JAXCOLL_DEVICE void fold_units(const Link& link, std::byte* out, size_t from, size_t to) const {
     using Unit = Vector<T, kCount>;
+    JAXCOLL_KEEP_LOOP
     for (size_t at = from + lanes.index * sizeof(Unit); at < to; at += lanes.count * sizeof(Unit)) {
       Wide total[kCount] = {};
+      JAXCOLL_KEEP_LOOP
       for (int peer = 0; peer < ranks; ++peer) {
         const Unit part = *reinterpret_cast<const Unit*>(link.inbox(peer) + at);
         JAXCOLL_UNROLL

@@ -12,6 +12,7 @@ namespace jaxcoll::gpu {
 
 template <typename Words>
 JAXCOLL_DEVICE void record(Failure& to, uint64_t launch, const Words& word) {
+  JAXCOLL_KEEP_LOOP
   for (int i = 0; i < Failure::kWords; ++i) store(to.words[i], word(i));
   release(to.launch, launch);
 }
@@ -33,6 +34,7 @@ JAXCOLL_DEVICE __attribute__((noinline)) inline bool fail(const Call& call, cons
     return i == Failure::kRank ? call.rank : cause.peer;
   };
   if (!tell_host(call, word)) return false;
+  JAXCOLL_KEEP_LOOP
   for (Heap* heap : call.heaps) {
     if (heap != nullptr) record(heap->alarms[call.seat()], call.launch, word);
   }
@@ -79,10 +81,12 @@ JAXCOLL_DEVICE bool await(const Call& call, const Ready& ready, const Late& late
   while (true) {
     // Read first, so that time spent descheduled is followed by another look.
     const bool is_late = nanoseconds() - start > call.timeout;
+    JAXCOLL_KEEP_LOOP
     for (int i = 0; i < kPollsBetweenChecks; ++i) {
       if (ready()) return true;
       relax();
     }
+    JAXCOLL_KEEP_LOOP
     for (int seat = 0; seat < kMaxDevices; ++seat) {
       if (is_alarmed(call, seat)) return false;
     }
