@@ -149,7 +149,7 @@ class _Tracing:
         return [_types.vary(jnp.asarray(y), set().union(*spec)) for y, spec in pairs]
 
     def _copies(self, spec: _Spec) -> tuple[str, ...]:
-        """Where varying axes are untracked, the axes along which shard_map takes a value as copied."""
+        """Without check_vma, the axes along which shard_map takes a value to be copied."""
         mentioned = set().union(*spec)
         return (
             () if self._check_vma else tuple(a for a in self._mesh.axis_names if a not in mentioned)

@@ -43,6 +43,18 @@ class Group:
             return index
         return jnp.asarray(self._split_axis()[1], jnp.int32)[index]
 
+    @property
+    def is_even(self) -> bool:
+        return all(len(members) == self.size for members in self.index_groups or ())
+
+    def share(self, total: jax.Array) -> jax.Array:
+        """`total` divided by the size of this rank's group."""
+        if self.is_even:
+            return total / self.size
+        parts, _ = self._split_axis()
+        sizes = jnp.asarray(np.bincount(parts)[parts], jnp.result_type(total, 1.0))
+        return total / sizes[lax.axis_index(self.axes)]
+
     def layout(self, mesh: Mesh | AbstractMesh) -> tuple[np.ndarray, np.ndarray]:
         """For each position in the mesh, row-major: which group it is in, and its rank there."""
         coordinates = dict(zip(mesh.axis_names, np.indices(mesh.axis_sizes), strict=True))

@@ -96,7 +96,8 @@ def _custom_call_lowering(
 ) -> Any:
     # The program's name keeps concurrent compilations from disturbing each other's numbering.
     program = ctx.module_context.module.operation.attributes["sym_name"]
-    site = f"{program} {target} {call.group.op} {[aval.shape for aval in ctx.avals_in]}"
+    types = [(aval.shape, aval.dtype.name) for aval in (*ctx.avals_in, *ctx.avals_out)]
+    site = f"{program} {target} {call.group.op} {detail} {types}"
     attributes = {
         "name": ir.StringAttr.get(call.group.op),
         "detail": ir.StringAttr.get(detail),
@@ -178,6 +179,11 @@ class _Lowerings:
             )
         function: Callable[..., Any]
         is_pure = self.fallback is not None
+        if is_pure and all(0 in aval.shape for aval in ctx.avals_out):
+            # XLA would drop the custom call, and some of its own collectives refuse this.
+            return mlir.lower_fun(lambda *_: [ad.zeros_like_aval(y) for y in ctx.avals_out])(
+                ctx, *operands
+            )
         use = _backend.Use(self.primitive.name, is_pure, ctx.avals_in, params, mesh, platform)
         is_native = self.is_native(use)
         if is_native:

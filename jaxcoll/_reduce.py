@@ -13,8 +13,8 @@ from jax.interpreters import ad, batching
 from jaxcoll import _group, _jax, _lowering, _storage, _types
 from jaxcoll._group import AxisName, Group, IndexGroups
 
-# In the order of the native ReduceOp.
-_LAX = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
+# In the order of the handler's codes.
+_LAX = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin, "mean": lax.pmean}
 
 
 def psum(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) -> Any:
@@ -28,13 +28,7 @@ def psum(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) 
 
 def pmean(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) -> Any:
     """Averages `x` over the ranks, like `lax.pmean`: 0, 1, 2 and 3 give 1.5."""
-    total = _all_reduce("pmean", "sum", x, axis_name, axis_index_groups)
-    group = _group.resolve("pmean", axis_name, axis_index_groups, equal=False)
-    sizes = {index: len(members) for members in group.index_groups or () for index in members}
-    if len(set(sizes.values())) <= 1:
-        return jax.tree.map(lambda leaf: leaf / group.size, total)
-    size = jnp.asarray([sizes[index] for index in sorted(sizes)])[lax.axis_index(group.axes)]
-    return jax.tree.map(lambda leaf: leaf / size.astype(jnp.result_type(leaf, 1.0)), total)
+    return _all_reduce("pmean", "mean", x, axis_name, axis_index_groups)
 
 
 def pmax(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) -> Any:
@@ -49,21 +43,21 @@ def pmin(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) 
 
 def _all_reduce(op: str, kind: str, x: Any, axis_name: AxisName, index_groups: IndexGroups) -> Any:
     group = _group.resolve(op, axis_name, index_groups, equal=False)
-    equal_groups = len({len(members) for members in group.index_groups or ()}) <= 1
+    is_sum = kind in ("sum", "mean")
 
     def reduce_leaf(leaf: Any) -> Any:
         # lax multiplies a constant out while tracing, and `psum(1, axis)` is used as a size.
-        is_constant_sum = kind == "sum" and equal_groups and not isinstance(leaf, Tracer)
+        is_constant_sum = is_sum and group.is_even and not isinstance(leaf, Tracer)
         if not group.on_mesh or is_constant_sum or _types.is_deferred_sum(leaf):
             return _LAX[kind](leaf, group.axes, axis_index_groups=index_groups)
         leaf = jnp.asarray(leaf)
-        if kind == "sum" and leaf.dtype == bool:
+        if is_sum and leaf.dtype == bool:
             leaf = leaf.astype(jnp.int32)
-        check_dtype(op, kind, leaf.dtype)
+        check_dtype(op, "sum" if is_sum else kind, leaf.dtype)
         leaf = _types.vary(leaf, group.axes)
-        if kind == "sum":
-            return psum_p.bind(leaf, group=group, kind=kind)
-        return extremum_p.bind(leaf, group=group, kind=kind)
+        if kind == "mean" and (leaf.dtype != jnp.float32 or not group.is_even):
+            return group.share(psum_p.bind(leaf, group=group, kind="sum"))
+        return (psum_p if is_sum else extremum_p).bind(leaf, group=group, kind=kind)
 
     return jax.tree.map(reduce_leaf, x)
 
@@ -95,13 +89,15 @@ def _abstract(x: ShapedArray, *, group: Group, kind: str) -> ShapedArray:
 
 
 def _native(call: _lowering.NativeCall, x: jax.Array, *, group: Group, kind: str) -> jax.Array:
+    if kind == "mean" and call.platform != "cpu":
+        return reduce_natively(call, x, x.shape, -1, "sum") / group.size
     return reduce_natively(call, x, x.shape, -1, kind)
 
 
 def _fallback(x: jax.Array, *, group: Group, kind: str) -> jax.Array:
     wide = x.astype(_storage.accumulator(x.dtype))
     result = _LAX[kind](wide, group.axes, axis_index_groups=group.index_groups)
-    if kind != "sum" and jnp.issubdtype(x.dtype, jnp.floating):
+    if kind in ("max", "min") and jnp.issubdtype(x.dtype, jnp.floating):
         # XLA's own reduction drops a NaN or not, depending on the rank that has it.
         any_nan = lax.pmax(jnp.isnan(wide), group.axes, axis_index_groups=group.index_groups)
         result = jnp.where(any_nan, jnp.nan, result)
@@ -110,7 +106,7 @@ def _fallback(x: jax.Array, *, group: Group, kind: str) -> jax.Array:
 
 def _psum_transpose(cotangent: jax.Array, x: Any, *, group: Group, kind: str) -> list[jax.Array]:
     if _is_invariant(group):
-        return [_types.vary(cotangent, group.axes)]
+        return [_types.vary(group.share(cotangent) if kind == "mean" else cotangent, group.axes)]
     return [psum_p.bind(cotangent, group=group, kind=kind)]
 
 

@@ -127,7 +127,7 @@ def cases(draw, *, smooth=False):
         options["block_size"] = block_size
         if draw(st.booleans()):
             inputs["result_scale"] = rng.uniform(0.5, 2, ranks).astype(np.float32)
-    if draw(st.booleans()):
+    if draw(st.booleans()) or k == 0:  # shard_map needs one operand that is not empty
         inputs["bias"] = values([n], pick(np.float32, jnp.bfloat16))
     if not gathers:
         options["reduce_op"] = pick("sum", "avg")

@@ -47,6 +47,10 @@ def test_a_frozen_a_skipping_and_a_late_peer():
         second.succeed()
 
 
+def test_a_late_first_launch_is_not_paired_with_the_next():
+    run_program("faults", "late_for_a_first_launch", processes=2)
+
+
 @pytest.mark.parametrize("processes", [2, 3])
 def test_ranks_that_disagree_see_both_values_and_can_go_on(processes):
     run_program("faults", "disagreements", processes=processes, JAXCOLL_TIMEOUT="1000")

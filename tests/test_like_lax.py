@@ -116,36 +116,40 @@ def test_collective_agrees_with_lax(op, data):
     dtype = data.draw(st.sampled_from(dtypes_for(op, transform)))
     is_transposed = data.draw(st.booleans())
     jit = transform != "plain" or data.draw(st.integers(0, 4)) > 0
-    x = small_integers((mesh.size, *(shape[::-1] if is_transposed else shape)), dtype, high=2)
-    if dtype in (np.float32, np.int32, np.uint16):
-        x = small_integers(x.shape, dtype, high=9 if transform == "remat" else 1000)
+    # JAX cannot pass empty arrays into or out of a shard_map reliably, so they arise inside.
+    padded = [max(size, 1) for size in shape]
+    high = 2 if dtype not in (np.float32, np.int32, np.uint16) else 9 if transform == "remat" else 999
+    x = small_integers((mesh.size, *(padded[::-1] if is_transposed else padded)), dtype, high=high)
 
-    def using(library, values):
+    def using(library):
         def collective(x):
             y = getattr(library, op)(x, axis_name, **options)
             types.append((y.shape, jax.typeof(y).mat))
             return y
 
+        def per_device(x):
+            x = (x.T if is_transposed else x)[tuple(map(slice, shape))]
+            if library is lax and transform == "vmap":  # some of its batching rules are faulty
+                y = jnp.stack([collective(x), collective(jnp.zeros_like(x))])
+            else:
+                y = TRANSFORMS[transform](collective)(x)
+            return y if y.size else jnp.zeros((), y.dtype)
+
         types = []
-        function = TRANSFORMS[transform](collective)
-        mapped = on_each(
-            lambda x: function(x.T if is_transposed else x), mesh, jit=jit, check_vma=check_vma
-        )
-        return mapped, values, types
+        return on_each(per_device, mesh, jit=jit or 0 in shape, check_vma=check_vma), types
 
     # XLA's CPU collectives lack these types, but the small values survive in wider ones.
     wide = {jnp.int4: np.int8, jnp.float8_e4m3fn: np.float32}.get(dtype, dtype)
-    mapped, values, expected_types = using(lax, x.astype(wide))
-    if x.size == 0:  # and some of them crash on empty arrays
-        like = jax.eval_shape(mapped, values)
-        expected = np.zeros(like.shape, like.dtype)
+    mapped, expected_types = using(lax)
+    if 0 in shape:  # and some of them refuse empty arrays
+        expected = np.zeros(mesh.size, jax.eval_shape(mapped, x.astype(wide)).dtype)
     else:
-        expected = np.asarray(mapped(values))
+        expected = np.asarray(mapped(x.astype(wide)))
     expected = expected.astype(dtype) if wide is not dtype else expected
     for backend in "native", "lax":
         with mock.patch.dict(os.environ, JAXCOLL_BACKEND=backend):
-            mapped, values, types = using(jaxcoll, x)
-            result = mapped(values)
+            mapped, types = using(jaxcoll)
+            result = mapped(x)
         if op == "pmean":
             np.testing.assert_allclose(np.asarray(result, float), expected.astype(float), rtol=1e-5)
             assert result.dtype == expected.dtype
@@ -164,7 +168,9 @@ def test_vmap_over_the_named_axis(op):
 
     def using(library):
         inner = jax.vmap(lambda x: getattr(library, op)(x, "i", **options), axis_name="i")
-        return inner(x[0]), on_each(lambda x: library.psum(inner(x), "x"), make_mesh(2))(x)
+        # With varying axes tracked, lax itself cannot do this inside a shard_map.
+        nested = on_each(lambda x: library.psum(inner(x), "x"), make_mesh(2), check_vma=False)
+        return inner(x[0]), nested(x)
 
     jax.tree.map(assert_same_bits, using(jaxcoll), using(lax))
 

@@ -1,9 +1,11 @@
-"""What each process of a job runs in tests/test_processes.py. Every process checks its own shards."""
+"""What each process of a job runs in tests/test_processes.py. Each checks its own shards."""
 
 import ctypes
 import os
 import platform
+import runpy
 import struct
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +35,7 @@ def check(results, expected):
 
 
 def check_against_vmap(function, mesh, *inputs):
-    """The reference needs no communication: vmap binds the axes, and lax or plain jnp does the rest."""
+    """The reference needs no communication: vmap binds the axes, and lax does the rest."""
     reference = function
     for name in reversed(mesh.axis_names):
         reference = jax.vmap(reference, axis_name=name)
@@ -273,3 +275,9 @@ def on_33_ranks():
         return jaxcoll.combine(rows, routing, "x"), routing.splits
 
     check(on_each(function, mesh)(x, splits), (x, splits.T))
+
+
+def script(path):
+    """Runs a script that would call jax.distributed.initialize, which has been done on loopback."""
+    with mock.patch.object(jax.distributed, "initialize"):
+        runpy.run_path(path)

@@ -1,5 +1,6 @@
 """Jobs in which something goes wrong, for tests/test_faults.py."""
 
+import contextlib
 import os
 import signal
 import time
@@ -79,12 +80,9 @@ def frozen_skipping_and_late():
         return lax.cond(skip, lambda: x, lambda: jaxcoll.all_gather(x, "x").sum())
 
     mapped = on_each(maybe, mesh)
-    first = mapped(spread(distinct(2), mesh), spread(np.array([False, True]), mesh))
-    second = mapped(spread(10 * distinct(2), mesh), spread(np.zeros(2, bool), mesh))
-    if me == 0:
-        with fails_at_run_time("rank 1 .* skipped this call"):
-            first.block_until_ready()
-    check(second, np.full(2, 30))
+    with fails_at_run_time("rank 1 .* skipped this call") if me == 0 else contextlib.nullcontext():
+        mapped(spread(distinct(2), mesh), spread(np.array([False, True]), mesh)).block_until_ready()
+    check(mapped(spread(10 * distinct(2), mesh), spread(np.zeros(2, bool), mesh)), np.full(2, 30))
 
     set_timeout(1)
     if me == 0:
@@ -93,6 +91,23 @@ def frozen_skipping_and_late():
     meet("skipped")
     set_timeout(100)
     check(prepare(distinct(2, 3))(), [distinct(2, 3).sum(0)] * np.ones((2, 1)))
+
+
+def late_for_a_first_launch():
+    """The programs differ in a constant, and so in XLA's run ids."""
+    jaxcoll.initialize()
+    mesh, me = make_mesh(2), jax.process_index()
+    mapped = on_each(lambda x: jaxcoll.psum(x + me, "x"), mesh).lower(spread(distinct(2), mesh)).compile()
+    set_timeout(0.5 if me == 0 else 100)
+    if me == 1:
+        meet("gave up")
+    with fails_at_run_time("timed out" if me == 0 else "gave up on it"):
+        mapped(spread(distinct(2), mesh)).block_until_ready()
+    set_timeout(100)
+    if me == 0:
+        meet("gave up")
+    for step in 10, 100:
+        check(mapped(spread(step * distinct(2), mesh)), np.full(2, 3 * step + 1))
 
 
 def disagreements():

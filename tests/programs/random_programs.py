@@ -11,7 +11,7 @@ SIDE = 48  # divides by every group size, and is large enough for XLA to run thu
 
 
 def random_program(seed, library, with_lax=True):
-    """A function of one (SIDE, SIDE) matrix. All values are small integers, so results are exact."""
+    """A function of one (SIDE, SIDE) matrix. Its values are small integers, and so exact."""
     rng = random.Random(seed)
     size = lambda: lax.axis_size("x")  # noqa: E731
 

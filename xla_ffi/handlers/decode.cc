@@ -81,10 +81,11 @@ Request read_reduce(Reader& in) {
   const Array out = in.result();
   const Pieces send = cut(x, in.param(), in.ranks);
   const int64_t code = in.param();
-  const auto op = static_cast<ReduceOp>(code);
-  expect(code >= 0 && code <= 2 && can_reduce(x.type, op), "the reduction is not supported");
+  const bool average = code == 3 && x.type == DType::kF32;
+  const auto op = average ? ReduceOp::kSum : static_cast<ReduceOp>(code);
+  expect(average || (code >= 0 && code <= 2 && can_reduce(x.type, op)), "no such reduction");
   expect(send.piece_bytes() == out.bytes(), "the result does not fit");
-  return Reduce{send, out.data, x.type, op};
+  return Reduce{send, out.data, x.type, op, average};
 }
 
 RowSpans read_spans(Reader& in, const Array& rows, size_t count) {

@@ -40,7 +40,7 @@ class MessageWatch : public Watch {
       message = self_.local->mail.take(self_, sender_.id, tag_);
       if (message == nullptr) return false;
       // It was meant for a launch that failed here. Running that again sends a new one.
-      if (has_failed(self_, message->launch)) {
+      if (has_failed(self_, message->scope, message->launch)) {
         Mailroom::acknowledge(*std::exchange(message, nullptr), sender_.process);
       }
     }
@@ -74,7 +74,8 @@ Task run(Call& call, Send request) {
   co_await call.until(watch);
 
   Message& message = mail.compose(bytes);
-  message.launch = call.launch_tag();
+  message.scope = call.scope;
+  message.launch = call.launch.number;
   message.sender = call.group.self().id;
   message.tag = *request.tag;
   message.type.assign(type);

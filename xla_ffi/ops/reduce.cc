@@ -29,7 +29,12 @@ Task run(Call& call, Reduce request) {
 
   std::byte* const out = request.out + begin;
   const Link::Consumer consume = [&request, out](size_t done, Parts parts, size_t step) {
-    reduce(request.type, request.op, parts, step / size_of(request.type), out + done);
+    const size_t count = step / size_of(request.type);
+    if (request.average) {
+      finish({.divisor = static_cast<float>(parts.size())}, parts, count, out + done);
+    } else {
+      reduce(request.type, request.op, parts, count, out + done);
+    }
   };
   Link link(call);
   co_await link.combine(link.offer(request.send), begin, end - begin, consume);

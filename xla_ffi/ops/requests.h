@@ -66,6 +66,7 @@ struct Reduce {
   std::byte* out;
   DType type;
   ReduceOp op;
+  bool average = false;  // only for f32 sums, on the CPU
 };
 
 // One side of a ragged exchange: `segments` stretches of rows for each rank, in rank order.

@@ -35,13 +35,14 @@ void relax() {
 
 }  // namespace
 
-Call::Call(Site& site, int device, int partition, int64_t run, uint64_t shape_hash)
-    : placement(site.placement()),
-      group(site.group(placement.locate(device, partition))),
+Call::Call(Site& compiled, int device, int partition, int64_t run, uint64_t shape_hash)
+    : site(compiled),
+      placement(compiled.placement()),
+      group(compiled.group(placement.locate(device, partition))),
       shapes(shape_hash),
       run_id(static_cast<uint32_t>(run)),
-      launch(group.self().local->launches.number(run_id)),
-      is_alone_(partition < 0) {}
+      launch(group.self().local->launches.enter(run_id)),
+      scope(partition < 0 ? mix(group.mesh, group.rank) : group.mesh) {}
 
 bool Call::poll() {
 #ifdef JAXCOLL_JITTER
@@ -105,8 +106,8 @@ void Call::record(const Failure& failure) {
   const std::string subject = cat(placement.name, " on ", describe(group.rank));
   const std::string cause = failure.is_own ? cat(subject, ": ", failure.cause) : failure.cause;
   error_ = cat("jaxcoll: ", cause, failure.is_own ? "" : cat(" [this stopped ", subject, "]"));
-  if (failure.is_dispute) group.self().local->launches.withdraw(run_id);
-  log_failure(group.self(), launch_tag(), failure.is_dispute ? group.id : 0, cause);
+  group.self().local->launches.fail(run_id, failure.is_dispute);
+  log_failure(*this, failure.is_dispute, cause);
 }
 
 Device& Call::member(int rank) const {
@@ -121,8 +122,9 @@ std::string Call::describe(int rank) const {
   return cat("rank ", rank, device != nullptr ? cat(" (device ", device->id, ")") : "");
 }
 
-uint64_t Call::launch_tag() const {
-  return mix(is_alone_ ? mix(group.mesh, group.rank) : group.mesh, launch);
+std::optional<std::strong_ordering> Call::compare_launch(int rank, uint32_t number) const {
+  if (number == launch.number) return std::strong_ordering::equal;
+  return group.self().local->launches.compare(run_id, group.members[rank]->id, number);
 }
 
 }  // namespace jaxcoll

@@ -43,7 +43,7 @@ struct Failure {
 class Call {
  public:
   // `partition` is as for Placement::locate. `shapes` is a hash of the operands' shapes and types.
-  Call(Site& site, int device, int partition, int64_t run_id, uint64_t shapes);
+  Call(Site& compiled, int device, int partition, int64_t run_id, uint64_t shapes);
 
   // Runs the op as far as it goes without a long wait. If that is not its end, it must be parked.
   void start(const std::function<Task(Call&)>& op);
@@ -73,18 +73,20 @@ class Call {
   // The member with this rank; throws if it is on another host.
   Device& member(int rank) const;
   std::string describe(int rank) const;
-  // The same on all devices of a launch, and on no other launch.
-  uint64_t launch_tag() const;
+  // How the launch with this number, on that rank, lies to this one; see Launches::compare.
+  std::optional<std::strong_ordering> compare_launch(int rank, uint32_t number) const;
 
   // For the progress thread.
   Watch& watch() const { return *watch_; }
   void condemn(Failure failure) { verdict_ = std::move(failure); }
 
+  const Site& site;
   const Placement& placement;
   const Group& group;
   const uint64_t shapes;
   const uint32_t run_id;
-  const uint32_t launch;
+  const Launch launch;
+  const uint64_t scope;  // a hash of the launch's devices
   std::string operands;  // for messages; filled in before a collective is parked
 
  private:
@@ -92,7 +94,6 @@ class Call {
   void record(const Failure& failure);
   void collect();
 
-  const bool is_alone_;  // in a one-device program
   Task task_;
   Watch* watch_ = nullptr;
   std::coroutine_handle<> suspended_;

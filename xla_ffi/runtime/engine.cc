@@ -142,9 +142,10 @@ class Engine {
       if (now() - op.since < kTick) break;
       Device* device = &op.call->group.self();
       if (!current.emplace(device, op.since).second || stalls_[device] == op.since) continue;
-      const uint64_t group = op.call->watch().is_collective() ? op.call->group.id : 1;
-      StallRecord record{group, op.call->launch, {}};
-      record.call.assign(signature(*op.call));
+      const Call& call = *op.call;
+      const uint64_t group = call.watch().is_collective() ? call.group.id : 1;
+      StallRecord record{group, call.group.call, call.shapes, call.launch, call.site.roster(), {}};
+      record.signature.assign(signature(call));
       device->endpoint.stall.write(record);
     }
     for (const auto& entry : stalls_) {

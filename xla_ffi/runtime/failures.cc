@@ -40,21 +40,26 @@ std::optional<Failure> deadlock(const Call& call) {
   bool all_elsewhere = true;
   for (const int rank : missing_ranks(call)) {
     const auto stall = stall_of(call, rank);
-    if (!stall || stall->group != call.group.id || stall->launch == call.launch) {
+    if (!stall || stall->group != call.group.id) {
       all_elsewhere = false;
       continue;
     }
-    const auto theirs = static_cast<uint32_t>(stall->launch);
-    if (theirs - call.launch < kSameProgram) {
-      return Failure{cat(call.describe(rank), " skipped this call, ", signature(call),
-                         ", and waits in a later launch of the program")};
+    const bool is_same_call = stall->call == call.group.call;
+    auto order = call.compare_launch(rank, stall->launch.number);
+    if (!order && call.site.is_on(stall->roster) && (!is_same_call || stall->shapes == call.shapes)) {
+      order = stall->launch.strikes <=> call.launch.strikes;  // the same program, not paired yet
     }
-    if (call.launch - theirs < kSameProgram) return std::nullopt;  // it will fail and catch up
-    dispute = Failure{
-        cat("the ranks run different programs: ", call.describe(call.group.rank), " is in ",
-            signature(call), " but ", call.describe(rank), " is in ", stall->call.str(),
-            ". All processes must launch the same program, with ", "the same shapes and constants"),
-        true, !call.group.is_local};
+    if (!order) {
+      dispute = Failure{cat("the ranks run different programs: ", call.describe(call.group.rank),
+                            " is in ", signature(call), " but ", call.describe(rank), " is in ",
+                            stall->signature.str(), ". All processes must launch the same function"),
+                        true, true};
+    } else if (std::is_gt(*order)) {
+      return Failure{cat(call.describe(rank), " skipped this call, ", signature(call),
+                         ", or gave up on it, and waits in a later launch of the program")};
+    } else {
+      all_elsewhere = false;  // it is in this launch, or will fail and catch up
+    }
   }
   // Only with everyone there does everyone learn of it, which lets all start afresh.
   return all_elsewhere ? dispute : std::nullopt;
@@ -67,7 +72,7 @@ Failure timeout(const Call& call) {
     who += cat(who.empty() ? "" : ", ", call.describe(rank));
     const auto stall = rank != call.group.rank ? stall_of(call, rank) : std::nullopt;
     if (stall && elsewhere.empty()) {
-      elsewhere = cat("; rank ", rank, " is waiting in ", stall->call.str());
+      elsewhere = cat("; rank ", rank, " is waiting in ", stall->signature.str());
     }
   }
   return {cat("timed out after ", settings.timeout.load(), " s (JAXCOLL_TIMEOUT) waiting for ",
@@ -77,28 +82,29 @@ Failure timeout(const Call& call) {
 
 }  // namespace
 
-void log_failure(Device& device, uint64_t launch, uint64_t disputed, std::string_view cause) {
+void log_failure(const Call& call, bool is_dispute, std::string_view cause) {
+  Device& device = call.group.self();
   const std::scoped_lock lock(device.local->mutex);
   // A program with many pending ops must not push its first cause out of the ring.
-  if (disputed == 0 && has_failed(device, launch)) return;
-  FailureRecord record{now(), launch, disputed, {}};
+  if (has_failed(device, call.scope, call.launch.number)) return;
+  FailureRecord record{now(), call.scope, call.launch.number, is_dispute ? call.group.id : 0, {}};
   record.cause.assign(cause);
   Endpoint& endpoint = device.endpoint;
   endpoint.failures[endpoint.failure_count % endpoint.failures.size()].write(record);
   ++endpoint.failure_count;
 }
 
-bool has_failed(const Device& device, uint64_t launch) {
-  const auto matches = [&](auto& record) { return record.launch == launch && !record.disputed; };
+bool has_failed(const Device& device, uint64_t scope, uint32_t launch) {
+  const auto matches = [&](auto& record) { return record.scope == scope && record.launch == launch; };
   return find_failure(device, matches).has_value();
 }
 
 std::optional<Failure> inherited_failure(const Call& call, int rank, Time since) {
   const auto record = find_failure(*call.group.members[rank], [&](const FailureRecord& failure) {
-    const bool same_launch = failure.launch == call.launch_tag();
-    if (failure.disputed == 0) return same_launch;
-    // A disputed launch's number is used again, so it ends only the waits that were under way.
-    return since < failure.time && (same_launch || failure.disputed == call.group.id);
+    // A dispute ends the group's waits that were under way, in whichever launch.
+    if (failure.disputed == call.group.id && since < failure.time) return true;
+    return failure.scope == call.scope &&
+           call.compare_launch(rank, failure.launch) == std::strong_ordering::equal;
   });
   if (!record) return std::nullopt;
   return Failure{record->cause.str(), false, record->disputed != 0};

@@ -11,10 +11,10 @@
 
 namespace jaxcoll {
 
-void log_failure(Device& device, uint64_t launch, uint64_t disputed, std::string_view cause);
+void log_failure(const Call& call, bool is_dispute, std::string_view cause);
 
-// Whether `device` has failed in the launch with this tag.
-bool has_failed(const Device& device, uint64_t launch);
+// Whether `device` has failed in this launch.
+bool has_failed(const Device& device, uint64_t scope, uint32_t launch);
 
 // The failure in the log of `rank` that also ends `call`, which has been waiting since `since`.
 std::optional<Failure> inherited_failure(const Call& call, int rank, Time since);

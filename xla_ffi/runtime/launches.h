@@ -1,60 +1,55 @@
-// Launch numbers that stay equal across processes.
+// Which launch of a peer is the same as this device's.
+//
+// XLA's run id is a program's fingerprint plus the number of times that this process has launched
+// it. Fingerprints are usually equal across processes, but differ with the caller's line number, and
+// between a compiled and a cached copy. So far-apart ids are paired when they first meet, and keep
+// that distance from then on.
 #pragma once
 
-#include <atomic>
+#include <compare>
 #include <cstdint>
+#include <map>
 #include <mutex>
-#include <vector>
+#include <optional>
 
 namespace jaxcoll {
 
-// XLA's run id is a program's fingerprint plus the number of times that this process has launched
-// it, so ids this close belong to one program.
-inline constexpr uint32_t kSameProgram = 4096;
+struct Launch {
+  uint32_t number;
+  uint32_t strikes;  // failed launches of the program just before this one
+};
 
-// A launch that met a different program was counted by some processes only. They take it back, or
-// that program could never be matched again.
 class Launches {
  public:
-  uint32_t number(uint32_t run_id) {
-    if (!any_) return run_id;
-    const std::scoped_lock lock(mutex_);
-    const Debt* debt = follow(run_id);
-    if (debt == nullptr) return run_id;
-    return run_id - debt->launches + (debt->withdrawn == run_id ? 1 : 0);
-  }
+  // The launch that XLA calls `run_id`.
+  Launch enter(uint32_t run_id);
 
-  void withdraw(uint32_t run_id) {
-    const std::scoped_lock lock(mutex_);
-    Debt* debt = follow(run_id);
-    if (debt == nullptr) {
-      debts_.push_back({run_id, run_id, 1});
-    } else if (debt->withdrawn != run_id) {
-      debt->withdrawn = run_id;
-      ++debt->launches;
-    }
-    any_ = true;
-  }
+  // How the launch of the device `peer` lies to this one's. Nothing, if they have never been paired.
+  std::optional<std::strong_ordering> compare(uint32_t run_id, int peer, uint32_t number);
+  // Whether the two are the same, pairing them if they can be.
+  bool pair(uint32_t run_id, int peer, Launch theirs);
+
+  // A launch that met another program was counted here but not there. With `renumber`, the next one
+  // starts afresh, or this program could never be matched again.
+  void fail(uint32_t run_id, bool renumber);
 
  private:
-  struct Debt {
-    uint32_t latest;
-    uint32_t withdrawn;  // the last one; it keeps its number while it runs
-    uint32_t launches;
+  struct Program {
+    uint32_t run_id;  // the latest
+    uint32_t offset = 0;
+    uint32_t strikes = 0;
+    bool has_failed = false;
+    bool renumber = false;
+    std::map<int, uint32_t> distances{};  // to each peer's numbers
   };
 
-  Debt* follow(uint32_t run_id) {
-    for (Debt& debt : debts_) {
-      if (run_id - debt.latest >= kSameProgram) continue;
-      debt.latest = run_id;
-      return &debt;
-    }
-    return nullptr;
-  }
+  Program& find(uint32_t run_id);
+  static std::optional<std::strong_ordering> compare(const Program& program, int peer,
+                                                     uint32_t number);
 
-  std::atomic<bool> any_{false};
   std::mutex mutex_;
-  std::vector<Debt> debts_;
+  std::map<uint32_t, Program> programs_;  // by latest run id
+  Program* current_ = nullptr;
 };
 
 }  // namespace jaxcoll

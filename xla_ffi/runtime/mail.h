@@ -18,12 +18,13 @@ class Process;
 // The payload follows. All but `received` is written by the sender before it posts the message.
 struct alignas(64) Message {
   uint64_t next;    // the message posted to the same device before this one
-  uint64_t launch;  // the sender's launch tag
+  uint64_t scope;   // of the sender's launch
   uint64_t bytes;
   int32_t sender;  // a device id
   int32_t tag;
+  uint32_t launch;
   std::atomic<bool> received;  // by the receiver; orders its reads
-  Text<215> type;              // dtype and shape
+  Text<211> type;              // dtype and shape
 
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
 };

@@ -87,7 +87,8 @@ void Rendezvous::publish() {
     // Release, not relaxed: a reader that sees one of these must also see the new generation.
     constexpr auto kOrder = std::memory_order_release;
     slot_->key.store(key_, kOrder);
-    slot_->launch.store(call_.launch, kOrder);
+    slot_->launch.store(call_.launch.number, kOrder);
+    slot_->strikes.store(call_.launch.strikes, kOrder);
     slot_->rounds.store(1, kOrder);
     slot_->body.store(body_.offset, kOrder);
     for (auto& word : slot_->left) word.store(0, kOrder);
@@ -99,12 +100,18 @@ void Rendezvous::publish() {
 bool Rendezvous::attach(int rank) {
   const Device& device = *group_.members[rank];
   const uint64_t reader = device.local != nullptr ? kNear : kFar;
+  Launches& launches = group_.self().local->launches;
   const uint32_t max_probe = device.endpoint.max_probe;
   for (uint32_t distance = 0; distance <= max_probe; ++distance) {
     Slot& slot = probe(device, key_, distance);
     uint64_t state = slot.state;
-    while (phase(state) == kOpen && slot.key == key_ && slot.launch == call_.launch &&
+    while (phase(state) == kOpen && slot.key == key_ &&
            (slot.left[group_.rank / 64] & bit(group_.rank)) == 0) {
+      const Launch theirs{slot.launch, slot.strikes};
+      if (theirs.number != call_.launch.number &&
+          (slot.state / kPhase != state / kPhase || !launches.pair(call_.run_id, device.id, theirs))) {
+        break;
+      }
       // Fails if the slot has changed hands since `state` was read.
       if (slot.state.compare_exchange_weak(state, state + reader)) {
         peers_[rank] = {&slot, device.process.segment.at(slot.body)};

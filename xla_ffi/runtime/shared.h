@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/launches.h"
 #include "runtime/limits.h"
 #include "runtime/settings.h"
 
@@ -74,7 +75,8 @@ struct alignas(64) Slot {
   std::atomic<uint64_t> state;
   std::atomic<uint64_t> key;     // by the owner: which compiled call, group and shapes
   std::atomic<uint32_t> launch;  // by the owner
-  std::atomic<uint32_t> rounds;  // by the owner: orders the offers in the body, and their data
+  std::atomic<uint16_t> strikes;  // by the owner; see Launch
+  std::atomic<uint16_t> rounds;  // by the owner: orders the offers in the body, and their data
   std::atomic<uint64_t> body;    // by the owner: an offset in its segment
   // By each reader once it is done. Keeps it from matching this slot in a loop's next iteration.
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> left;
@@ -82,16 +84,23 @@ struct alignas(64) Slot {
 
 struct FailureRecord {
   Time time;
-  uint64_t launch;    // the tag of the launch that failed
+  uint64_t scope;     // the devices of the launch that failed
+  uint64_t launch;    // its number
   uint64_t disputed;  // the group whose members ran different programs, or 0
-  Text<1000> cause;
+  Text<992> cause;
 };
 
-// What a device has been waiting in, for the messages of those that wait for it.
+// A Bloom filter of the sites in a program.
+using Roster = std::array<uint64_t, 64>;
+
+// What a device has been waiting in, for those that wait for it.
 struct StallRecord {
   uint64_t group;  // 0: not waiting
-  uint64_t launch;
-  Text<400> call;
+  uint64_t call;
+  uint64_t shapes;
+  Launch launch;
+  Roster roster;
+  Text<400> signature;
 };
 
 // One for each device, in its process's segment.

@@ -15,6 +15,7 @@ struct Counters {
   std::mutex mutex;
   uint64_t serial = 0;
   std::unordered_map<uint64_t, uint64_t> ordinals;
+  std::shared_ptr<Roster> roster = std::make_shared<Roster>();
 };
 
 Counters& counters() {
@@ -33,6 +34,7 @@ int usable_cores() {
 void restart_ordinals() {
   const std::scoped_lock lock(counters().mutex);
   counters().ordinals.clear();
+  counters().roster = std::make_shared<Roster>();
 }
 
 Site::Site(Placement placement)
@@ -40,11 +42,26 @@ Site::Site(Placement placement)
   const std::scoped_lock lock(counters().mutex);
   serial_ = counters().serial++;
   ordinal_ = counters().ordinals[placement_.site]++;
+  roster_ = counters().roster;
+  (*roster_)[placement_.site / 64 % roster_->size()] |= uint64_t{1} << placement_.site % 64;
+}
+
+Roster Site::roster() const {
+  const std::scoped_lock lock(counters().mutex);
+  return *roster_;
+}
+
+bool Site::is_on(const Roster& roster) const {
+  return (roster[placement_.site / 64 % roster.size()] >> placement_.site % 64 & 1) != 0;
 }
 
 const Group& Site::group(int position) {
   Lazy& lazy = groups_[position];
-  std::call_once(lazy.once, [&] { lazy.group = resolve(position); });
+  if (!lazy.is_ready) {
+    const std::scoped_lock lock(mutex_);
+    if (!lazy.is_ready) lazy.group = resolve(position);
+    lazy.is_ready = true;
+  }
   return lazy.group;
 }
 

@@ -34,9 +34,13 @@ class Site {
   const Placement& placement() const { return placement_; }
   const Group& group(int position);
 
+  // The sites of this one's program, and possibly others.
+  Roster roster() const;
+  bool is_on(const Roster& roster) const;
+
  private:
   struct Lazy {
-    std::once_flag once;
+    std::atomic<bool> is_ready{false};
     Group group;
   };
 
@@ -45,10 +49,12 @@ class Site {
   Placement placement_;
   uint64_t serial_;   // unique in this process
   uint64_t ordinal_;  // among the executable's sites that look alike
+  std::shared_ptr<Roster> roster_;
+  std::mutex mutex_;
   std::vector<Lazy> groups_;
 };
 
-// Restarts the ordinals. To be called between compilations, while none is running.
+// Restarts the ordinals and the roster. To be called between compilations, while none is running.
 void restart_ordinals();
 
 }  // namespace jaxcoll

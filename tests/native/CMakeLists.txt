@@ -1,0 +1,11 @@
+file(GLOB kernel_test_sources CONFIGURE_DEPENDS kernels_*.cc gemm_*.cc)
+add_executable(kernels_test ${kernel_test_sources})
+target_link_libraries(kernels_test PRIVATE jaxcoll_kernels Threads::Threads)
+add_test(NAME kernels COMMAND kernels_test)
+
+target_compile_definitions(jaxcoll_core PRIVATE JAXCOLL_JITTER)
+add_executable(runtime_test runtime_test.cc runtime_harness.cc)
+target_link_libraries(runtime_test PRIVATE jaxcoll_core)
+add_test(NAME threads COMMAND runtime_test threads)
+add_test(NAME processes COMMAND runtime_test processes)
+set_tests_properties(kernels threads processes PROPERTIES TIMEOUT 900)

@@ -1,0 +1,150 @@
+#include "runtime_harness.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "ops/ops.h"
+#include "runtime/buffers.h"
+#include "runtime/engine.h"
+
+// Mostly nothing, often a moment, and now and then long enough for the peers to park.
+void jaxcoll_jitter() {
+  static std::atomic<unsigned> seeds{1};
+  thread_local std::minstd_rand random(seeds++);
+  const auto draw = random() % 64;
+  if (draw == 0) {
+    usleep(random() % 5000);
+  } else if (draw < 8) {
+    std::this_thread::yield();
+  }
+}
+
+namespace jaxcoll::test {
+namespace {
+
+constexpr int kSites = 64;
+constexpr int kMaxDevices = 16;
+
+std::vector<int> count_from(int first, int count) {
+  std::vector<int> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+}  // namespace
+
+void expect(bool condition, const std::string& what) {
+  if (condition) return;
+  std::fprintf(stderr, "FAILED: %s\n", what.c_str());
+  _exit(1);
+}
+
+Outcome Rank::start(int site, const Request& request) const {
+  auto call = std::make_unique<Call>(*sites[site], index, index, launch, 0);
+  call->start([&](Call& started) {
+    return std::visit([&](const auto& op) { return jaxcoll::run(started, op); }, request);
+  });
+  const auto promise = std::make_shared<std::promise<std::optional<std::string>>>();
+  Outcome outcome = promise->get_future();
+  if (call->is_done()) {
+    promise->set_value(call->error());
+  } else {
+    park(std::move(call), [promise](const auto& error) { promise->set_value(error); });
+  }
+  return outcome;
+}
+
+void Rank::run(int site, const Request& request) const {
+  const std::optional<std::string> error = start(site, request).get();
+  expect(!error, error.value_or(""));
+}
+
+// What jax.distributed's store does for real jobs.
+struct Job::Board {
+  pthread_barrier_t barrier;
+  std::array<int, kMaxDevices> pids;
+  std::array<int, kMaxDevices> fds;
+  std::array<uint64_t, kMaxDevices> offsets;
+};
+
+Job::Job(int processes, int devices_each)
+    : board_(static_cast<Board*>(
+          mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))),
+      processes_(processes),
+      devices_each_(devices_each) {
+  pthread_barrierattr_t shared;
+  pthread_barrierattr_init(&shared);
+  pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
+  pthread_barrier_init(&board_->barrier, &shared, processes);
+  for (int process = 1; process < processes && process_ == 0; ++process) {
+    if (const int child = fork(); child != 0) {
+      children_.push_back(child);
+    } else {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      process_ = process;
+      children_.clear();
+    }
+  }
+  if (processes > 1) {
+    const Address own = World::get().publish(process_, count_from(process_ * devices_each, devices_each));
+    board_->pids[process_] = own.pid;
+    board_->fds[process_] = own.fd;
+    for (const auto& [id, offset] : own.endpoints) board_->offsets[id] = offset;
+    meet();
+    for (int process = 0; process < processes; ++process) {
+      Address address{board_->pids[process], board_->fds[process], {}};
+      for (const int id : count_from(process * devices_each, devices_each)) {
+        address.endpoints[id] = board_->offsets[id];
+      }
+      if (process != process_) World::get().connect(process, address);
+    }
+    meet();
+  }
+  const std::vector<int> all = count_from(0, processes * devices_each);
+  for (int site = 0; site < kSites; ++site) {
+    const Placement placement{"op", "", 0, all, std::vector<int>(all.size()), all};
+    sites_.push_back(std::make_unique<Site>(placement));
+  }
+}
+
+Job::~Job() {
+  meet();
+  if (process_ != 0) _exit(0);
+  for (const int child : children_) {
+    int status = 0;
+    expect(waitpid(child, &status, 0) == child && status == 0, "another process has failed");
+  }
+}
+
+void Job::meet() { pthread_barrier_wait(&board_->barrier); }
+
+void Job::launch(const std::function<void(const Rank&)>& program) {
+  ++launches_;
+  std::vector<std::jthread> devices;
+  for (const int index : count_from(process_ * devices_each_, devices_each_)) {
+    devices.emplace_back(program, Rank{index, processes_ * devices_each_, launches_, sites_});
+  }
+}
+
+int32_t Job::make_buffer(size_t bytes) {
+  const std::vector<int> all = count_from(0, processes_ * devices_each_);
+  const auto own = allocate_blocks(devices_each_, bytes, all.size(), processes_);
+  std::ranges::copy(own, &board_->offsets[static_cast<size_t>(process_) * devices_each_]);
+  meet();
+  std::map<int, uint64_t> offsets;
+  for (const int id : all) offsets[id] = board_->offsets[id];
+  register_buffer(++buffers_, bytes, all, offsets);
+  meet();
+  return buffers_;
+}
+
+}  // namespace jaxcoll::test

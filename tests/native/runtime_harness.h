@@ -1,0 +1,61 @@
+// Runs ops on threads and processes without XLA, in the way that XLA would.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/requests.h"
+#include "runtime/site.h"
+
+namespace jaxcoll::test {
+
+using Outcome = std::future<std::optional<std::string>>;
+
+// Ends the test, showing `what`, unless the condition holds.
+void expect(bool condition, const std::string& what);
+
+// One device, within one launch.
+struct Rank {
+  int index;
+  int ranks;
+  int64_t launch;
+  std::vector<std::unique_ptr<Site>>& sites;
+
+  Outcome start(int site, const Request& request) const;
+  // Waits for the op, which must succeed.
+  void run(int site, const Request& request) const;
+};
+
+// Runs a launch on a thread for each of this process's devices.
+class Job {
+ public:
+  // Forks `processes - 1` more. Each gets `devices_each` devices, all in one group.
+  Job(int processes, int devices_each);
+  // Waits for the other processes, and fails if one has.
+  ~Job();
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  void launch(const std::function<void(const Rank&)>& program);
+  // The id of a new symmetric buffer.
+  int32_t make_buffer(size_t bytes);
+  // Returns once all processes have got here.
+  void meet();
+
+ private:
+  struct Board;
+
+  Board* board_;
+  int processes_;
+  int devices_each_;
+  int process_ = 0;
+  int64_t launches_ = 0;
+  int32_t buffers_ = 0;
+  std::vector<int> children_;
+  std::vector<std::unique_ptr<Site>> sites_;
+};
+
+}  // namespace jaxcoll::test
