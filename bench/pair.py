@@ -29,7 +29,14 @@ from bench.suites import scaling
 GLOO_TARGETS = {KIB: 60, MIB: 6, 16 * MIB: 3}
 MPI_CELL_TARGET, MPI_MEAN_TARGET = 0.9, 1.5
 
-_CORES = sorted(os.sched_getaffinity(0))
+
+def _take_a_core(rank: int) -> None:
+    """Threads that start later inherit both settings."""
+    # Otherwise two polling ranks sometimes share a core for a whole sample.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    # gloo is up to ten times faster if a thread that wakes does not preempt the running one.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _connect(port: str, rank: int) -> None:
@@ -40,29 +47,6 @@ def _connect(port: str, rank: int) -> None:
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     jaxcoll.initialize()
-    _bind_to_own_core()
-
-
-def _bind_threads(cpus: list[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), cpus)
-
-
-def _unbound(repeater: loops.Repeater) -> loops.Repeater:
-    """gloo has threads that wait for each other, and is up to ten times slower on one core."""
-
-    def repeat(times: int) -> None:
-        _bind_threads(_CORES)
-        jax.block_until_ready(repeater(times))
-        _bind_to_own_core()
-
-    return repeat
-
-
-def _bind_to_own_core() -> None:
-    """As mpiexec would. Otherwise two polling ranks sometimes share a core for a whole sample."""
-    _bind_threads([_CORES[jax.process_index() % len(_CORES)]])
 
 
 def _mpi4jax_loop(problem: Problem) -> loops.Loop:
@@ -90,7 +74,7 @@ def _measure(session: Session, clients: dict[str, mpi.Client], has_mpi4jax: bool
                 continue
             problem = Problem.of(op, size, 2)
             repeaters: dict[str, Any] = {"jaxcoll": problem.loop(jaxcoll, mesh)}
-            repeaters["gloo"] = _unbound(problem.loop(lax, mesh))
+            repeaters["gloo"] = problem.loop(lax, mesh)
             repeaters |= {name: client.loop(problem) for name, client in clients.items()}
             if has_mpi4jax and op != "psum_scatter":  # it has none
                 repeaters["mpi4jax"] = _mpi4jax_loop(problem)
@@ -118,6 +102,7 @@ def main(session_json: str, folder: str, port: str, rank_text: str) -> None:
     session = session if rank == 0 else replace(session, log=None)
     if has_mpi4jax:
         session.note(f"mpi4jax: {mpi4jax.__version__}, on MPICH")
+    _take_a_core(rank)
     _connect(port, rank)
     with contextlib.ExitStack() as stack:
         servers = sorted(Path(folder).iterdir())

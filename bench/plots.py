@@ -83,7 +83,7 @@ def headline(results: Results) -> Figure:
     values = [ratio.value for ratio in bars.values()]
     axes.barh(list(bars), [value - 1 for value in values], left=1, color=COLOURS[0], height=0.65)
     for position, value in enumerate(values):
-        label = f" {value:.1f}x" if value < 10 else f" {value:.0f}x"
+        label = f" {value:.2f}x" if value < 10 else f" {value:.0f}x"
         axes.text(max(value, 1), position, label, va="center", fontsize=9)
     limits = min(*values, 1), 2 * max(*values, 1)
     axes.set(xscale="log", xlim=limits, ylim=(len(bars) - 0.4, -0.6))

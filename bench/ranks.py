@@ -25,7 +25,7 @@ def ring(ranks: int) -> list[tuple[int, int]]:
 def distribute(parts: Sequence[np.ndarray] | np.ndarray, mesh: Mesh) -> jax.Array:
     """Gives each rank its own copy of `parts[rank]`."""
     shards = [
-        jax.numpy.array(part, device=device)
+        jax.device_put(np.array(part, order="C"), device)
         for part, device in zip(parts, mesh.devices.flat, strict=True)
         if device.process_index == jax.process_index()
     ]

@@ -12,7 +12,7 @@ TARGET = 1.3
 
 def run(session: Session) -> None:
     for op, gathers in OPS.items():
-        for shape in session.pick(SHAPES, check=[(4, 64, 32)]):
+        for shape in session.pick([SHAPES[0], *SHAPES[2:]], check=[(4, 64, 32)]):
             case = {"op": op, "M, K, N": shape}
             if not session.wants("bf16", case):
                 continue

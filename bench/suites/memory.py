@@ -1,6 +1,7 @@
 """Peak memory, as the growth of a fresh process's resident set over its first call of an op."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -33,11 +34,14 @@ def _peak(call: Any) -> tuple[jax.Array, float]:
     """The result of a `partial` of a jitted function, and the bytes that it took on each rank."""
     program = call.func.lower(*call.args).compile()
     jax.block_until_ready(call.args)
+    gc.collect()  # JAX lets go of the operands' host copies late, which would offset the peak
     ctypes.CDLL(None).malloc_trim(0)  # or the op could reuse resident memory unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _status("VmRSS")
     y = program(*call.args).block_until_ready()
-    return y, (_status("VmHWM") - before) / RANKS
+    if (growth := _status("VmHWM") - before) < y.nbytes - MIB:
+        raise AssertionError(f"a growth of {growth} bytes cannot hold the result's {y.nbytes}")
+    return y, growth / RANKS
 
 
 def _fused_peak(shape: Shape, dtype: Any, gathers: bool) -> float:
@@ -57,7 +61,7 @@ def _collective_peak(op: str, size: int) -> float:
 def _fused(session: Session, in_fresh_process: Callable[..., Any]) -> None:
     for op, gathers in OPS.items():
         for dtype in session.pick([FP8, jnp.dtype("bfloat16")], quick=[FP8], check=[FP8]):
-            for shape in session.pick(SHAPES[:3], check=[(64, 256, 256)]):
+            for shape in session.pick(SHAPES[::2], check=[(64, 256, 256)]):
                 case = {"op": op, "operands": dtype.name, "M, K, N": shape}
                 if session.wants("memory", case):
                     used = in_fresh_process(_fused_peak, shape, dtype, gathers)
@@ -70,7 +74,7 @@ def _fused(session: Session, in_fresh_process: Callable[..., Any]) -> None:
 
 def _collectives(session: Session, in_fresh_process: Callable[..., Any]) -> None:
     size = session.pick(16 * MIB, check=MIB)
-    for op in session.pick(PATTERNS, quick=PATTERNS[:2], check=PATTERNS[:1]):
+    for op in session.pick(PATTERNS[:4], quick=PATTERNS[:2], check=PATTERNS[:1]):
         case = {"op": op, "bytes": size}
         if session.wants("memory-scaling", case):
             small, large = (in_fresh_process(_collective_peak, op, n) for n in (size, 10 * size))

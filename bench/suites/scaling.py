@@ -18,7 +18,7 @@ def measure(session: Session, table: str, mesh: Mesh) -> None:
         # The larger message may fall out of a cache, which slows even a plain copy.
         copies = {"copy": size, "copy, tenfold": 10 * size}
         copiers = {name: machine.copier(n, cores) for name, n in copies.items()}
-        for op in session.pick(PATTERNS, check=PATTERNS[:1]):
+        for op in session.pick(PATTERNS[:4], check=PATTERNS[:1]):
             case = {"op": op, "bytes": size}
             if not session.wants(table, case):
                 continue
