@@ -4,19 +4,20 @@ set(cuda_source ${PROJECT_SOURCE_DIR}/xla_ffi/cuda)
 include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 
 # The cases and their references. They run before and after the ranks, so they need no sanitizer.
-add_library(cuda_cases OBJECT harness.cc)
+# As an archive they are linked last, so the instrumented copies of inline functions win.
+add_library(cuda_cases STATIC harness.cc $<TARGET_OBJECTS:jaxcoll_cuda_plan>)
 target_compile_options(cuda_cases PRIVATE -O0)
 
 add_executable(harness_gpu cooperative.cu)
 target_compile_features(harness_gpu PRIVATE cuda_std_20)
 target_compile_options(harness_gpu PRIVATE ${jaxcoll_nvcc_options})
-target_link_libraries(harness_gpu PRIVATE cuda_cases jaxcoll_cuda_plan)
+target_link_libraries(harness_gpu PRIVATE cuda_cases)
 
 function(add_host_harness name sanitizers)
   add_executable(${name} threads.cc)
   target_compile_options(${name} PRIVATE -fsanitize=${sanitizers} -fno-sanitize-recover=all -O0 -g1)
   target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
-  target_link_libraries(${name} PRIVATE cuda_cases jaxcoll_cuda_plan Threads::Threads)
+  target_link_libraries(${name} PRIVATE cuda_cases Threads::Threads)
 endfunction()
 
 add_host_harness(harness_asan address,undefined)
