@@ -51,7 +51,7 @@ def _loop(op: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
 
 
 def _collective_rows(mesh: Mesh, sizes: list[int]) -> Iterator[Row]:
-    calls = {
+    calls: dict[str, dict[str, Any]] = {
         "all_gather": {"tiled": True},
         "psum_scatter": {"tiled": True},
         "psum": {},
@@ -83,7 +83,7 @@ def _plain(a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
 
 def _with_torch(a: np.ndarray, b: np.ndarray, scale: float) -> Contenders:
     try:
-        import torch
+        import torch  # type: ignore[import-not-found, unused-ignore]
     except ImportError:
         return {}
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
