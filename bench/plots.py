@@ -52,7 +52,8 @@ def _sweep(rows: Sequence[Row], title: str) -> Figure:
     axes = figure.subplots()
     counts = [row.case["M"] for row in rows]
     time_curves(axes, counts, [row.values for row in rows])
-    axes.set_xticks(counts, map(str, counts), fontsize=8)
+    ticks = [count for count in counts if count.bit_count() == 1]
+    axes.set_xticks(ticks, map(str, ticks))
     axes.set(title=title, xlabel="rows (M)", ylabel="time for one call")
     axes.legend()
     return figure

@@ -12,7 +12,7 @@ from bench.gpt2.weights import Weights
 
 PARAGRAPH = (Path(__file__).parent / "paragraph.txt").read_text().strip()
 PERPLEXITY_LIMIT = 0.03
-DIVERGENCE_LIMIT = 0.1  # in nats. fp8 costs about a fifth of it, and a wrong token several nats
+DIVERGENCE_LIMIT = 0.1  # in nats. fp8's rounding stays under it, and a wrong position does not
 
 
 def reference(weights: Weights) -> Model:
