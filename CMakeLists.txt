@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25)
 project(jaxcoll LANGUAGES CXX)
 
 option(JAXCOLL_PYTHON "Build the extension module" ON)

@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def samples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
 
 
 @pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
@@ -25,7 +27,9 @@ def test_samples_run(page, tmp_path):
     if page.name == "processes.md":
         run_program("across_processes", "script", script, processes=2)
     else:
-        subprocess.run([sys.executable, script], cwd=tmp_path, env=environment(), check=True, timeout=200)
+        subprocess.run(
+            [sys.executable, script], cwd=tmp_path, env=environment(), check=True, timeout=200
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

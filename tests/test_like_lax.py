@@ -118,7 +118,9 @@ def test_collective_agrees_with_lax(op, data):
     jit = transform != "plain" or data.draw(st.integers(0, 4)) > 0
     # JAX cannot pass empty arrays into or out of a shard_map reliably, so they arise inside.
     padded = [max(size, 1) for size in shape]
-    high = 2 if dtype not in (np.float32, np.int32, np.uint16) else 9 if transform == "remat" else 999
+    high = (
+        2 if dtype not in (np.float32, np.int32, np.uint16) else 9 if transform == "remat" else 999
+    )
     x = small_integers((mesh.size, *(padded[::-1] if is_transposed else padded)), dtype, high=high)
 
     def using(library):

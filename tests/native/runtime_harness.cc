@@ -95,7 +95,8 @@ Job::Job(int processes, int devices_each)
     }
   }
   if (processes > 1) {
-    const Address own = World::get().publish(process_, count_from(process_ * devices_each, devices_each));
+    const Address own =
+        World::get().publish(process_, count_from(process_ * devices_each, devices_each));
     board_->pids[process_] = own.pid;
     board_->fds[process_] = own.fd;
     for (const auto& [id, offset] : own.endpoints) board_->offsets[id] = offset;

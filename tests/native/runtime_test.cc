@@ -94,7 +94,8 @@ void ragged(const Rank& rank) {
   std::iota(sizes.begin(), sizes.end(), 1);
   for (size_t peer = 0; peer < ranks; ++peer) places[peer] = static_cast<int32_t>(peer * mine);
   const Ints counts(ranks, rank.index + 1);
-  const RowSpans send{bytes_of(in), 2 * ranks, starts.data(), sizes.data(), index.data(), 2 * ranks, 1};
+  const RowSpans send{bytes_of(in), 2 * ranks, starts.data(), sizes.data(), index.data(),
+                      2 * ranks,    1};
   const RowSpans recv{bytes_of(out), mine * ranks + 1, places.data(), counts.data(), nullptr, 0, 1};
   rank.run(1, MoveRows{send, recv, 1, width * 4, false});
   for (size_t i = 0; i < out.size(); ++i) {
@@ -112,8 +113,9 @@ void matmul(const Rank& rank) {
   const auto array = [](std::vector<float>& values, const auto& dims) {
     return Array{bytes_of(values), DType::kF32, "float32", 4, dims};
   };
-  const Matmul product{{array(a, a_dims), {}, {}}, {array(b, b_dims), {}, {}}, false, nullptr,
-                       nullptr, 0, array(out, out_dims)};
+  const Matmul product{
+      {array(a, a_dims), {}, {}}, {array(b, b_dims), {}, {}}, false, nullptr, nullptr, 0,
+      array(out, out_dims)};
   const Pieces partial{nullptr, 1, 48000, static_cast<size_t>(rank.ranks)};
   rank.run(2, MatmulReduceScatter{product, partial, false, nullptr});
   const auto total = static_cast<float>(200 * rank.ranks * (rank.ranks + 1));

@@ -97,7 +97,11 @@ def late_for_a_first_launch():
     """The programs differ in a constant, and so in XLA's run ids."""
     jaxcoll.initialize()
     mesh, me = make_mesh(2), jax.process_index()
-    mapped = on_each(lambda x: jaxcoll.psum(x + me, "x"), mesh).lower(spread(distinct(2), mesh)).compile()
+    mapped = (
+        on_each(lambda x: jaxcoll.psum(x + me, "x"), mesh)
+        .lower(spread(distinct(2), mesh))
+        .compile()
+    )
     set_timeout(0.5 if me == 0 else 100)
     if me == 1:
         meet("gave up")

@@ -85,7 +85,7 @@ std::vector<T> list_attribute(const XLA_FFI_Attrs& attrs, std::string_view name)
 }  // namespace
 
 bool Frame::answer_metadata() const {
-  XLA_FFI_Extension_Base* extension = frame_->extension_start;
+  auto* extension = frame_->extension_start;
   if (extension == nullptr || extension->type != XLA_FFI_Extension_Metadata) return false;
   // JAX passes on queued handlers before queued types, so the type is registered from here.
   static std::once_flag once;
@@ -195,8 +195,13 @@ std::function<void(const std::optional<std::string>&)> Frame::defer() const {
 
 void Frame::require_ok(XLA_FFI_Error* error) const {
   if (error == nullptr) return;
+#if XLA_FFI_API_MAJOR == 0 && XLA_FFI_API_MINOR < 4
   auto text = JAXCOLL_ARGS(Error_GetMessage, error, nullptr);
   frame_->api->XLA_FFI_Error_GetMessage(&text);
+#else  // a machine without a network builds against the jaxlib that it has
+  auto text = JAXCOLL_ARGS(Error_GetDetails, error, nullptr, {});
+  frame_->api->XLA_FFI_Error_GetDetails(&text);
+#endif
   const std::string message = text.message;
   auto destroy = JAXCOLL_ARGS(Error_Destroy, error);
   frame_->api->XLA_FFI_Error_Destroy(&destroy);

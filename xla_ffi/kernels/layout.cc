@@ -1,10 +1,35 @@
 #include "kernels/layout.h"
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 namespace jaxcoll {
 namespace {
+
+void copy_run(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] Stores stores) {
+#ifdef __x86_64__
+  constexpr size_t kLine = 64;
+  if (stores == Stores::kStreaming && bytes >= 64 * kLine) {
+    size_t done = -reinterpret_cast<uintptr_t>(to) % kLine;
+    std::memcpy(to, from, done);
+    for (; done + kLine <= bytes; done += kLine) {
+      for (size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+      }
+    }
+    std::memcpy(to + done, from + done, bytes - done);
+    _mm_sfence();  // no atomic orders these stores
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
 
 class Cursor {
  public:
@@ -52,13 +77,13 @@ class Cursor {
 };
 
 void copy_general(const Layout& to, size_t to_position, const Layout& from, size_t from_position,
-                  size_t bytes) {
+                  size_t bytes, Stores stores) {
   if (bytes == 0) return;
   Cursor out(to, to_position);
   Cursor in(from, from_position);
   while (bytes > 0) {
     const size_t step = std::min({bytes, out.available(), in.available()});
-    std::memcpy(out.data(), in.data(), step);
+    copy_run(out.data(), in.data(), step, stores);
     out.skip(step);
     in.skip(step);
     bytes -= step;
@@ -101,10 +126,10 @@ size_t stride_for(const Layout& layout, size_t position, size_t run) {
 }  // namespace
 
 void copy(const Layout& to, size_t to_position, const Layout& from, size_t from_position,
-          size_t bytes) {
+          size_t bytes, Stores stores) {
   if (bytes == 0) return;
   if (to.is_dense() && from.is_dense()) {
-    std::memcpy(to.base + to_position, from.base + from_position, bytes);
+    copy_run(to.base + to_position, from.base + from_position, bytes, stores);
     return;
   }
   // Along an innermost axis a run is one element, and a call to memcpy for each would dominate.
@@ -118,7 +143,7 @@ void copy(const Layout& to, size_t to_position, const Layout& from, size_t from_
       done = bytes / run * run;
     }
   }
-  copy_general(to, to_position + done, from, from_position + done, bytes - done);
+  copy_general(to, to_position + done, from, from_position + done, bytes - done, stores);
 }
 
 }  // namespace jaxcoll

@@ -29,8 +29,11 @@ struct Layout {
   std::byte* at(size_t position) const { return base + position / run * stride + position % run; }
 };
 
+// Streaming stores go past the cache, and so need not read what they overwrite.
+enum class Stores : bool { kCached, kStreaming };
+
 // Copies `bytes` from stream position `from_position` of `from` to `to_position` of `to`.
 void copy(const Layout& to, size_t to_position, const Layout& from, size_t from_position,
-          size_t bytes);
+          size_t bytes, Stores stores = Stores::kCached);
 
 }  // namespace jaxcoll

@@ -115,7 +115,7 @@ Task run(Call& call, MatmulReduceScatter request) {
   const size_t count = request.partial.bytes_before(call.group.rank, valid) / sizeof(float);
   std::fill(matmul.out.data + count * matmul.out.element_bytes,
             matmul.out.data + matmul.out.bytes(), std::byte{0});
-  const Link::Consumer consume = [&product](size_t done, Parts parts, size_t bytes) {
+  const Consumer consume = [&product](size_t done, Parts parts, size_t bytes) {
     product.store(done / sizeof(float), parts, bytes / sizeof(float));
   };
   Link link(call);

@@ -28,7 +28,7 @@ Task run(Call& call, Reduce request) {
   const size_t end = two_shots ? start_of(call.group.rank + 1) : bytes;
 
   std::byte* const out = request.out + begin;
-  const Link::Consumer consume = [&request, out](size_t done, Parts parts, size_t step) {
+  const Consumer consume = [&request, out](size_t done, Parts parts, size_t step) {
     const size_t count = step / size_of(request.type);
     if (request.average) {
       finish({.divisor = static_cast<float>(parts.size())}, parts, count, out + done);

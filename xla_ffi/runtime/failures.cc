@@ -46,14 +46,16 @@ std::optional<Failure> deadlock(const Call& call) {
     }
     const bool is_same_call = stall->call == call.group.call;
     auto order = call.compare_launch(rank, stall->launch.number);
-    if (!order && call.site.is_on(stall->roster) && (!is_same_call || stall->shapes == call.shapes)) {
+    if (!order && call.site.is_on(stall->roster) &&
+        (!is_same_call || stall->shapes == call.shapes)) {
       order = stall->launch.strikes <=> call.launch.strikes;  // the same program, not paired yet
     }
     if (!order) {
-      dispute = Failure{cat("the ranks run different programs: ", call.describe(call.group.rank),
-                            " is in ", signature(call), " but ", call.describe(rank), " is in ",
-                            stall->signature.str(), ". All processes must launch the same function"),
-                        true, true};
+      dispute =
+          Failure{cat("the ranks run different programs: ", call.describe(call.group.rank),
+                      " is in ", signature(call), " but ", call.describe(rank), " is in ",
+                      stall->signature.str(), ". All processes must launch the same function"),
+                  true, true};
     } else if (std::is_gt(*order)) {
       return Failure{cat(call.describe(rank), " skipped this call, ", signature(call),
                          ", or gave up on it, and waits in a later launch of the program")};
@@ -95,7 +97,9 @@ void log_failure(const Call& call, bool is_dispute, std::string_view cause) {
 }
 
 bool has_failed(const Device& device, uint64_t scope, uint32_t launch) {
-  const auto matches = [&](auto& record) { return record.scope == scope && record.launch == launch; };
+  const auto matches = [&](auto& record) {
+    return record.scope == scope && record.launch == launch;
+  };
   return find_failure(device, matches).has_value();
 }
 

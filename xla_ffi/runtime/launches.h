@@ -1,9 +1,9 @@
 // Which launch of a peer is the same as this device's.
 //
 // XLA's run id is a program's fingerprint plus the number of times that this process has launched
-// it. Fingerprints are usually equal across processes, but differ with the caller's line number, and
-// between a compiled and a cached copy. So far-apart ids are paired when they first meet, and keep
-// that distance from then on.
+// it. Fingerprints are usually equal across processes, but differ with the caller's line number,
+// and between a compiled and a cached copy. So far-apart ids are paired when they first meet, and
+// keep that distance from then on.
 #pragma once
 
 #include <compare>
@@ -24,7 +24,8 @@ class Launches {
   // The launch that XLA calls `run_id`.
   Launch enter(uint32_t run_id);
 
-  // How the launch of the device `peer` lies to this one's. Nothing, if they have never been paired.
+  // How the launch of the device `peer` lies to this one's. Nothing, if they have never been
+  // paired.
   std::optional<std::strong_ordering> compare(uint32_t run_id, int peer, uint32_t number);
   // Whether the two are the same, pairing them if they can be.
   bool pair(uint32_t run_id, int peer, Launch theirs);

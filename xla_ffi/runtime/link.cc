@@ -12,12 +12,20 @@
 namespace jaxcoll {
 namespace {
 
+// Up to here two copies cost less than a system call, or than asking the owner for its help.
+constexpr size_t kDirectBytes = size_t{16} << 10;
 constexpr size_t kEagerBytes = size_t{64} << 10;
 constexpr size_t kChunkBytes = size_t{64} << 10;
 constexpr size_t kLaneBytes = size_t{2} << 20;
-constexpr size_t kDirectBytes = size_t{32} << 10;  // below this the system call costs too much
-constexpr size_t kShortRun = 256;                  // shorter runs are gathered before reducing
-constexpr size_t kGatherBytes = size_t{4} << 10;
+constexpr size_t kDirectChunkBytes = size_t{256} << 10;
+constexpr size_t kStreamBytes = size_t{8} << 20;  // a result this large would not stay in cache
+
+// Peers are most likely allowed what this process is.
+bool expects_direct_read(const Group& group, const Pieces& pieces) {
+  return settings.direct_reads && pieces.outer == 1 && pieces.run > kDirectBytes &&
+         std::ranges::all_of(group.processes,
+                             [](auto* process) { return process->readable.load(); });
+}
 
 }  // namespace
 
@@ -50,7 +58,8 @@ int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
   Offer offer{pieces, 0, value, nullptr};
   const bool skip_own = pieces.outer == 1 && pieces.parts > 1;
   const size_t own = skip_own ? pieces.bytes_before(group_.rank, valid) : 0;
-  if (!group_.is_local && valid - own <= kEagerBytes && eager_.try_add(std::bit_ceil(valid))) {
+  if (!group_.is_local && valid - own <= kEagerBytes && !expects_direct_read(group_, pieces) &&
+      eager_.try_add(std::bit_ceil(valid))) {
     const Block block = group_.self().local->pool.take(valid);
     meeting_.hold(block);
     offer.eager = block.offset;
@@ -108,15 +117,19 @@ Task Link::meet(int round) {
 
 bool Link::pull_directly(int round, int rank, const Pull& pull) {
   const Layout from = piece_from(round, rank);
-  return pull.bytes >= kDirectBytes && from.is_dense() && pull.to.is_dense() &&
+  return pull.bytes > kDirectBytes && from.is_dense() && pull.to.is_dense() &&
          read_directly(group_.members[rank]->process, pull.to.base + pull.to_position,
                        from.base + pull.from_position, pull.bytes);
 }
 
 Task Link::pull(int round, std::span<const Pull> pulls) {
+  size_t total = 0;
+  for (const Pull& pull : pulls) total += pull.bytes;
+  const Stores stores = total >= kStreamBytes ? Stores::kStreaming : Stores::kCached;
   const auto copy_from = [&](int rank) {
     const Pull& pull = pulls[rank];
-    copy(pull.to, pull.to_position, piece_from(round, rank), pull.from_position, pull.bytes);
+    copy(pull.to, pull.to_position, piece_from(round, rank), pull.from_position, pull.bytes,
+         stores);
   };
   copy_from(group_.rank);  // while the others arrive
   co_await meet(round);
@@ -141,7 +154,7 @@ Task Link::pull(int round, std::span<const Pull> pulls) {
       const Pull& pull = pulls[rank];
       if (done >= pull.bytes) continue;
       const size_t step = std::min(chunk_bytes_, pull.bytes - done);
-      copy(pull.to, pull.to_position + done, Layout::dense(intake.chunk(), step), 0, step);
+      copy(pull.to, pull.to_position + done, Layout::dense(intake.chunk(), step), 0, step, stores);
       intake.next();
     }
   }
@@ -150,7 +163,6 @@ Task Link::pull(int round, std::span<const Pull> pulls) {
 
 Task Link::combine(int round, size_t position, size_t bytes, const Consumer& consume) {
   co_await meet(round);
-  if (bytes == 0) co_return;
   const int ranks = group_.size();
   std::vector<Layout> pieces(ranks);
   std::vector<int> far;
@@ -158,35 +170,43 @@ Task Link::combine(int round, size_t position, size_t bytes, const Consumer& con
     pieces[rank] = piece_from(round, rank);
     if (!is_mapped(round, rank)) far.push_back(rank);
   }
-  if (!far.empty()) {
-    const std::vector<Pull> pulls(ranks, Pull{{}, 0, position, bytes});
-    co_await request(round, far, pulls);
+  Combiner combiner(std::move(pieces), position, consume);
+  size_t done = 0;
+  if (far.empty()) {
+    combiner.show(0, bytes);
+    co_return;
   }
+  if (bytes > kDirectBytes && combiner.is_dense()) done = combine_directly(combiner, far, bytes);
+  if (done == bytes) co_return;
 
-  const size_t run = pieces[group_.rank].run;
-  const bool gathers = !pieces[group_.rank].is_dense() && run < kShortRun;
-  std::optional<Scratch> gathered;
-  if (gathers) gathered.emplace(ranks * kGatherBytes);
-  std::vector<const std::byte*> parts(ranks);
-  const size_t chunk = far.empty() ? bytes : chunk_bytes_;
-  for (size_t begin = 0; begin < bytes; begin += chunk) {
-    if (!far.empty()) co_await reach(Goal::kChunks);
-    const size_t end = std::min(begin + chunk, bytes);
-    for (size_t done = begin, step = 0; done < end; done += step) {
-      const size_t at = position + done;
-      step = std::min(end - done, gathered ? kGatherBytes : run - at % run);
-      for (int rank = 0; rank < ranks; ++rank) {
-        if (!is_mapped(round, rank)) continue;
-        std::byte* part = gathered ? gathered->data() + rank * kGatherBytes : pieces[rank].at(at);
-        if (gathered) copy(Layout::dense(part, step), 0, pieces[rank], at, step);
-        parts[rank] = part;
-      }
-      for (const auto& [rank, intake] : staged_) parts[rank] = intake.chunk() + (done - begin);
-      consume(done, parts, step);
-    }
+  const std::vector<Pull> pulls(ranks, Pull{{}, 0, position + done, bytes - done});
+  co_await request(round, far, pulls);
+  for (; done < bytes; done += chunk_bytes_) {
+    co_await reach(Goal::kChunks);
+    for (const auto& [rank, intake] : staged_) combiner.use_copy(rank, intake.chunk());
+    combiner.show(done, std::min(done + chunk_bytes_, bytes));
     for (Staged& source : staged_) source.intake.next();
   }
   end_requests();
+}
+
+// Returns how far it got before the kernel refused.
+size_t Link::combine_directly(Combiner& combiner, std::span<const int> far, size_t bytes) {
+  const size_t chunk = std::min(kDirectChunkBytes, std::bit_floor(kLaneBytes / far.size()));
+  const size_t room = std::min(chunk, bytes);
+  const Scratch copies(room * far.size());
+  for (size_t done = 0; done < bytes; done += chunk) {
+    const size_t step = std::min(chunk, bytes - done);
+    std::byte* copy = copies.data();
+    for (const int rank : far) {
+      Process& owner = group_.members[rank]->process;
+      if (!read_directly(owner, copy, combiner.address(rank, done), step)) return done;
+      combiner.use_copy(rank, copy);
+      copy += room;
+    }
+    combiner.show(done, done + step);
+  }
+  return bytes;
 }
 
 Task Link::request(int round, std::span<const int> ranks, std::span<const Pull> pulls) {

@@ -1,11 +1,10 @@
 // The transport under every collective: each rank offers memory, and its peers pull from it.
 #pragma once
 
-#include <functional>
 #include <span>
 #include <vector>
 
-#include "kernels/reduce.h"
+#include "runtime/combiner.h"
 #include "runtime/pieces.h"
 #include "runtime/rendezvous.h"
 #include "runtime/staging.h"
@@ -46,8 +45,7 @@ class Link : private Watch {
   // One pull for each rank.
   Task pull(int round, std::span<const Pull> pulls);
 
-  // Shows `consume(done, parts, bytes)` the same stretch of all ranks' pieces, bit by bit.
-  using Consumer = std::function<void(size_t, Parts, size_t)>;
+  // Shows `consume` the same stretch of all ranks' pieces, bit by bit.
   Task combine(int round, size_t position, size_t bytes, const Consumer& consume);
 
   // Returns when no peer needs this rank's memory any more.
@@ -78,6 +76,7 @@ class Link : private Watch {
   bool is_mapped(int round, int rank) const;
   Layout piece_from(int round, int rank) const;
   bool pull_directly(int round, int rank, const Pull& pull);
+  size_t combine_directly(Combiner& combiner, std::span<const int> far, size_t bytes);
   Task request(int round, std::span<const int> ranks, std::span<const Pull> pulls);
   void end_requests();
 

@@ -17,8 +17,8 @@ class Process;
 
 // The payload follows. All but `received` is written by the sender before it posts the message.
 struct alignas(64) Message {
-  uint64_t next;    // the message posted to the same device before this one
-  uint64_t scope;   // of the sender's launch
+  uint64_t next;   // the message posted to the same device before this one
+  uint64_t scope;  // of the sender's launch
   uint64_t bytes;
   int32_t sender;  // a device id
   int32_t tag;

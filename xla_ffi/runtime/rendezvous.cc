@@ -54,13 +54,7 @@ Rendezvous::Rendezvous(Call& call, uint64_t key, size_t body_bytes)
   for (int rank = 0; rank < group_.size(); ++rank) call.member(rank);
   Device& self = group_.self();
   body_ = self.local->pool.take(body_bytes);
-  try {
-    claim();
-  } catch (const Error&) {
-    self.local->pool.give(body_);
-    throw;
-  }
-  peers_[group_.rank] = {slot_, self.process.segment.at(body_.offset)};
+  peers_[group_.rank].body = self.process.segment.at(body_.offset);
 }
 
 void Rendezvous::claim() {
@@ -74,16 +68,18 @@ void Rendezvous::claim() {
     auto& max_probe = self.endpoint.max_probe;
     for (uint32_t seen = max_probe; seen < distance;)
       max_probe.compare_exchange_weak(seen, distance);
-    slot_ = &slot;
+    slot_ = peers_[group_.rank].slot = &slot;
     return;
   }
   throw Error("more than ", kMaxPending, " collectives are pending on this device");
 }
 
 void Rendezvous::publish() {
-  if (++rounds_ > 1) {
-    slot_->rounds = rounds_;
+  if (rounds_ > 0) {
+    slot_->rounds = ++rounds_;
   } else {
+    claim();  // only now, or a polling peer would take the line back before it is filled
+    rounds_ = 1;
     // Release, not relaxed: a reader that sees one of these must also see the new generation.
     constexpr auto kOrder = std::memory_order_release;
     slot_->key.store(key_, kOrder);
@@ -109,12 +105,15 @@ bool Rendezvous::attach(int rank) {
            (slot.left[group_.rank / 64] & bit(group_.rank)) == 0) {
       const Launch theirs{slot.launch, slot.strikes};
       if (theirs.number != call_.launch.number &&
-          (slot.state / kPhase != state / kPhase || !launches.pair(call_.run_id, device.id, theirs))) {
+          (slot.state / kPhase != state / kPhase ||
+           !launches.pair(call_.run_id, device.id, theirs))) {
         break;
       }
+      std::byte* body = device.process.segment.at(slot.body);
+      __builtin_prefetch(body);
       // Fails if the slot has changed hands since `state` was read.
       if (slot.state.compare_exchange_weak(state, state + reader)) {
-        peers_[rank] = {&slot, device.process.segment.at(slot.body)};
+        peers_[rank] = {&slot, body};
         --absent_;
         return true;
       }
@@ -184,7 +183,7 @@ Rendezvous::~Rendezvous() {
     return;
   }
   Pool& pool = group_.self().local->pool;
-  recycle(*slot_);
+  if (slot_ != nullptr) recycle(*slot_);
   pool.give(body_);
   for (const Block block : held_) pool.give(block);
 }

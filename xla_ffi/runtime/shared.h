@@ -73,11 +73,11 @@ struct ProcessHeader {
 struct alignas(64) Slot {
   // Phase and generation by the owner, counts of readers by the readers. Opening orders the rest.
   std::atomic<uint64_t> state;
-  std::atomic<uint64_t> key;     // by the owner: which compiled call, group and shapes
-  std::atomic<uint32_t> launch;  // by the owner
+  std::atomic<uint64_t> key;      // by the owner: which compiled call, group and shapes
+  std::atomic<uint32_t> launch;   // by the owner
   std::atomic<uint16_t> strikes;  // by the owner; see Launch
-  std::atomic<uint16_t> rounds;  // by the owner: orders the offers in the body, and their data
-  std::atomic<uint64_t> body;    // by the owner: an offset in its segment
+  std::atomic<uint16_t> rounds;   // by the owner: orders the offers in the body, and their data
+  std::atomic<uint64_t> body;     // by the owner: an offset in its segment
   // By each reader once it is done. Keeps it from matching this slot in a loop's next iteration.
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> left;
 };
