@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-# Compiling is most of the suite's time. This leaves XLA's own passes and its scheduling as they are.
+# Compiling is most of the suite's time. This leaves XLA's own passes and scheduling as they are.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)

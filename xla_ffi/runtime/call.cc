@@ -106,8 +106,8 @@ void Call::record(const Failure& failure) {
   const std::string subject = cat(placement.name, " on ", describe(group.rank));
   const std::string cause = failure.is_own ? cat(subject, ": ", failure.cause) : failure.cause;
   error_ = cat("jaxcoll: ", cause, failure.is_own ? "" : cat(" [this stopped ", subject, "]"));
-  group.self().local->launches.fail(run_id, failure.is_dispute);
-  log_failure(*this, failure.is_dispute, cause);
+  group.self().local->launches.fail(run_id, failure.dispute != 0);
+  log_failure(*this, failure.dispute, cause);
 }
 
 Device& Call::member(int rank) const {

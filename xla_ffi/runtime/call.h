@@ -36,8 +36,9 @@ class Watch {
 
 struct Failure {
   std::string cause;
-  bool is_own = true;       // else `cause` is another op's whole message
-  bool is_dispute = false;  // the group's members run different programs
+  bool is_own = true;  // else `cause` is another op's whole message
+  // If the group's members run different programs: when the last of them began to wait.
+  Time dispute = 0;
 };
 
 class Call {

@@ -144,7 +144,8 @@ class Engine {
       if (!current.emplace(device, op.since).second || stalls_[device] == op.since) continue;
       const Call& call = *op.call;
       const uint64_t group = call.watch().is_collective() ? call.group.id : 1;
-      StallRecord record{group, call.group.call, call.shapes, call.launch, call.site.roster(), {}};
+      StallRecord record{group,       call.group.call,    call.shapes, op.since,
+                         call.launch, call.site.roster(), {}};
       record.signature.assign(signature(call));
       device->endpoint.stall.write(record);
     }

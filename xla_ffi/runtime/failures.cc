@@ -35,8 +35,8 @@ std::vector<int> missing_ranks(const Call& call) {
 
 // A device runs one launch at a time. So if a missing rank waits for this group in another launch,
 // neither can ever finish, and there is no point in sitting out the timeout.
-std::optional<Failure> deadlock(const Call& call) {
-  std::optional<Failure> dispute;
+std::optional<Failure> deadlock(const Call& call, Time since) {
+  std::optional<Failure> failure;
   bool all_elsewhere = true;
   for (const int rank : missing_ranks(call)) {
     const auto stall = stall_of(call, rank);
@@ -44,6 +44,7 @@ std::optional<Failure> deadlock(const Call& call) {
       all_elsewhere = false;
       continue;
     }
+    since = std::max(since, stall->since);
     const bool is_same_call = stall->call == call.group.call;
     auto order = call.compare_launch(rank, stall->launch.number);
     if (!order && call.site.is_on(stall->roster) &&
@@ -51,11 +52,10 @@ std::optional<Failure> deadlock(const Call& call) {
       order = stall->launch.strikes <=> call.launch.strikes;  // the same program, not paired yet
     }
     if (!order) {
-      dispute =
+      failure =
           Failure{cat("the ranks run different programs: ", call.describe(call.group.rank),
                       " is in ", signature(call), " but ", call.describe(rank), " is in ",
-                      stall->signature.str(), ". All processes must launch the same function"),
-                  true, true};
+                      stall->signature.str(), ". All processes must launch the same function")};
     } else if (std::is_gt(*order)) {
       return Failure{cat(call.describe(rank), " skipped this call, ", signature(call),
                          ", or gave up on it, and waits in a later launch of the program")};
@@ -63,8 +63,9 @@ std::optional<Failure> deadlock(const Call& call) {
       all_elsewhere = false;  // it is in this launch, or will fail and catch up
     }
   }
+  if (failure) failure->dispute = since;
   // Only with everyone there does everyone learn of it, which lets all start afresh.
-  return all_elsewhere ? dispute : std::nullopt;
+  return all_elsewhere ? failure : std::nullopt;
 }
 
 Failure timeout(const Call& call) {
@@ -84,12 +85,12 @@ Failure timeout(const Call& call) {
 
 }  // namespace
 
-void log_failure(const Call& call, bool is_dispute, std::string_view cause) {
+void log_failure(const Call& call, Time dispute, std::string_view cause) {
   Device& device = call.group.self();
   const std::scoped_lock lock(device.local->mutex);
   // A program with many pending ops must not push its first cause out of the ring.
   if (has_failed(device, call.scope, call.launch.number)) return;
-  FailureRecord record{now(), call.scope, call.launch.number, is_dispute ? call.group.id : 0, {}};
+  FailureRecord record{dispute, call.scope, call.launch.number, call.group.id, {}};
   record.cause.assign(cause);
   Endpoint& endpoint = device.endpoint;
   endpoint.failures[endpoint.failure_count % endpoint.failures.size()].write(record);
@@ -106,12 +107,12 @@ bool has_failed(const Device& device, uint64_t scope, uint32_t launch) {
 std::optional<Failure> inherited_failure(const Call& call, int rank, Time since) {
   const auto record = find_failure(*call.group.members[rank], [&](const FailureRecord& failure) {
     // A dispute ends the group's waits that were under way, in whichever launch.
-    if (failure.disputed == call.group.id && since < failure.time) return true;
+    if (failure.group == call.group.id && since <= failure.dispute) return true;
     return failure.scope == call.scope &&
            call.compare_launch(rank, failure.launch) == std::strong_ordering::equal;
   });
   if (!record) return std::nullopt;
-  return Failure{record->cause.str(), false, record->disputed != 0};
+  return Failure{record->cause.str(), false, record->dispute};
 }
 
 std::optional<Failure> diagnose(const Call& call, Time since) {
@@ -128,7 +129,7 @@ std::optional<Failure> diagnose(const Call& call, Time since) {
   const Time waited = now() - since;
   const bool expired = static_cast<double>(waited) / kSecond > settings.timeout;
   if (watch.is_collective() && (expired || waited > kSettle)) {
-    if (auto failure = deadlock(call)) return failure;
+    if (auto failure = deadlock(call, since)) return failure;
   }
   return expired ? std::optional(timeout(call)) : std::nullopt;
 }

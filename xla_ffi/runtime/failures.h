@@ -11,7 +11,7 @@
 
 namespace jaxcoll {
 
-void log_failure(const Call& call, bool is_dispute, std::string_view cause);
+void log_failure(const Call& call, Time dispute, std::string_view cause);
 
 // Whether `device` has failed in this launch.
 bool has_failed(const Device& device, uint64_t scope, uint32_t launch);

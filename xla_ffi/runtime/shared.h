@@ -83,10 +83,10 @@ struct alignas(64) Slot {
 };
 
 struct FailureRecord {
-  Time time;
-  uint64_t scope;     // the devices of the launch that failed
-  uint64_t launch;    // its number
-  uint64_t disputed;  // the group whose members ran different programs, or 0
+  Time dispute;     // see Failure
+  uint64_t scope;   // the devices of the launch that failed
+  uint64_t launch;  // its number
+  uint64_t group;   // that of the call
   Text<992> cause;
 };
 
@@ -98,6 +98,7 @@ struct StallRecord {
   uint64_t group;  // 0: not waiting
   uint64_t call;
   uint64_t shapes;
+  Time since;
   Launch launch;
   Roster roster;
   Text<400> signature;
