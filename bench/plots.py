@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from bench.results import Ratio, Results, Row
-from bench.tables import format_bytes
+from bench.tables import format_bytes, format_ratio
 from jaxcoll._timing import format_seconds
 
 COLOURS = ["#1f63b5", "#e08214", "#2e9e6b", "#9467bd", "#c23b4b"]  # jaxcoll comes first
@@ -84,7 +84,7 @@ def headline(results: Results) -> Figure:
     values = [ratio.value for ratio in bars.values()]
     axes.barh(list(bars), [value - 1 for value in values], left=1, color=COLOURS[0], height=0.65)
     for position, value in enumerate(values):
-        label = f" {value:.2f}x" if value < 10 else f" {value:.0f}x"
+        label = " " + format_ratio(Ratio("", value))
         axes.text(max(value, 1), position, label, va="center", fontsize=9)
     limits = min(*values, 1), 2 * max(*values, 1)
     axes.set(xscale="log", xlim=limits, ylim=(len(bars) - 0.4, -0.6))
