@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "runtime/cores.h"
 #include "runtime/device_state.h"
 #include "runtime/engine.h"
 #include "runtime/failures.h"
@@ -70,6 +71,7 @@ bool Call::poll() {
 void Call::start(const std::function<Task(Call&)>& op) {
   try {
     if (is_stopping()) throw Error("the process is exiting");
+    claim_core(group, launch.number);
     task_ = op(*this);
   } catch (const std::exception& error) {
     record({error.what()});

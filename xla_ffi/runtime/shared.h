@@ -108,6 +108,8 @@ struct StallRecord {
 struct Endpoint {
   // By the owner: no slot lies further than this from where its key hashes to.
   alignas(64) std::atomic<uint32_t> max_probe;
+  // By the owner: its latest launch, above one more than the core that it runs on. Only a hint.
+  alignas(64) std::atomic<uint64_t> core;
   // Pushed on by senders, emptied by the owner: the newest message. Orders the message.
   alignas(64) std::atomic<uint64_t> mail;
   // By the owner: how many failures it has had. The newest are in the ring.
