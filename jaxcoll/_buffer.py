@@ -49,9 +49,10 @@ class SymmetricBuffer:
     that orders the ops. The memory stays until `free`, or the end of a `with` block.
     """
 
-    def __init__(self, kind: _Kind, handle: Any) -> None:
+    def __init__(self, kind: _Kind, handle: Any, buffer_id: int | None = None) -> None:
         self._kind = kind
         self._handle = handle  # a row for each device: the buffer's id and a serial
+        self._id = buffer_id  # lets the first handle free the buffer even after it was donated
         self._used_in: Any = None  # the trace in which an op has taken this handle
 
     @property
@@ -110,6 +111,8 @@ class SymmetricBuffer:
         # Ops whose handles were dropped count too. A failed launch has reported its own error.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             jax.effects_barrier()
+        if self._id is not None:
+            return self._id
         if self._handle.is_deleted():
             raise ValueError(f"{op}: this handle was donated to a call. Use the one it returned")
         return int(np.asarray(self._handle.addressable_shards[0].data)[0, 0])
@@ -185,6 +188,5 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
     kind.memory.register_buffer(buffer_id, kind.nbytes, ids, blocks)
     row = np.array([[buffer_id, 0]], np.int32)
     sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    return SymmetricBuffer(
-        kind, jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: row)
-    )
+    handle = jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: row)
+    return SymmetricBuffer(kind, handle, buffer_id)

@@ -37,6 +37,12 @@ def _partition(spec: _Spec) -> PartitionSpec:
     return PartitionSpec(*(tuple(axes) or None for axes in spec))
 
 
+def _trees(module: Any) -> tuple[Any, Any]:
+    """Those of a module's arguments, without the witnesses, and of its results."""
+    positional, _ = module.in_tree.children()
+    return positional.children()[1], module.out_tree
+
+
 def _inexact(leaves: Sequence[Any]) -> list[int]:
     return [i for i, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
@@ -50,7 +56,7 @@ class Program:
 
     def __init__(self, description: _Description, modules: Sequence[Exported], mesh: Mesh) -> None:
         self._description, self._modules, self._mesh = description, modules, mesh
-        self._in_tree = modules[0].in_tree.children()[0].children()[1]
+        self._in_tree, self._out_tree = _trees(modules[0])
         run = jax.custom_vjp(self._forward)
         run.defvjp(lambda leaves: (self._forward(leaves), leaves), self._backward)
         self._run = jax.jit(run)
@@ -60,7 +66,7 @@ class Program:
         leaves, tree = jax.tree.flatten(arrays)
         if tree != self._in_tree:
             raise TypeError(f"Program.call: the arguments are {tree}, but must be {self._in_tree}")
-        return self._modules[0].out_tree.unflatten(self._run(leaves))
+        return self._out_tree.unflatten(self._run(leaves))
 
     def serialize(self) -> bytes:
         """The program as bytes, which `jaxcoll.deserialize` reads in this and later releases."""
@@ -100,7 +106,7 @@ class Program:
         out_specs: list[_Spec],
     ) -> list[jax.Array]:
         shapes = [_export_body.witness(argument) for argument in arguments]
-        tree = module.in_tree.children()[0].children()[1]
+        tree, _ = _trees(module)
 
         def per_device(*local: jax.Array) -> list[jax.Array]:
             witnesses = [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
@@ -137,7 +143,7 @@ class _Tracing:
             self.jaxprs.append(jax.make_jaxpr(self._backward(in_specs))(leaves, cotangents))
         except (NotImplementedError, TypeError, ValueError) as error:
             self.no_gradient = str(error)  # which matters only to whoever asks for one
-        return self.out_tree.unflatten(results)
+        return jax.tree.unflatten(self.out_tree, results)
 
     def _forward(self, arguments: Any) -> list[jax.Array]:
         result = self._fn(*arguments)
@@ -207,11 +213,11 @@ def export(
             out_specs=out_specs,
             check_vma=check_vma,
         )
-        jax.eval_shape(mapped, *in_tree.unflatten(arguments))
+        jax.eval_shape(mapped, *jax.tree.unflatten(in_tree, arguments))
 
         witnesses = [_export_body.witness(argument) for argument in arguments]
         name = getattr(fn, "__name__", "program")
-        modules = []
+        modules: list[Exported] = []
         for jaxpr in tracing.jaxprs:
             flat = [
                 jax.tree.structure([0] * len(side)) for side in (jaxpr.in_avals, jaxpr.out_avals)

@@ -81,7 +81,8 @@ def move_to(exported: Exported, devices: Sequence[int]) -> Exported:
         attributes = operation.attributes
         is_call = operation.name == "stablehlo.custom_call"
         if is_call and ir.StringAttr(attributes["call_target_name"]).value in _native.targets():
-            config = {entry.name: entry.attr for entry in ir.DictAttr(attributes[_CONFIG])}
+            entries: Any = ir.DictAttr(attributes[_CONFIG])
+            config = {entry.name: entry.attr for entry in entries}
             config["devices"] = ir.DenseI64ArrayAttr.get(list(devices))
             attributes[_CONFIG] = ir.DictAttr.get(config)
         return ir.WalkResult.ADVANCE

@@ -96,7 +96,8 @@ def _custom_call_lowering(
 ) -> Any:
     # The program's name keeps concurrent compilations from disturbing each other's numbering.
     program = ctx.module_context.module.operation.attributes["sym_name"]
-    types = [(aval.shape, aval.dtype.name) for aval in (*ctx.avals_in, *ctx.avals_out)]
+    avals: Any = (*ctx.avals_in, *ctx.avals_out)
+    types = [(aval.shape, aval.dtype.name) for aval in avals]
     site = f"{program} {target} {call.group.op} {detail} {types}"
     attributes = {
         "name": ir.StringAttr.get(call.group.op),
@@ -166,12 +167,10 @@ class _Lowerings:
     is_native: Chooser
     crosses: Sequence[str] | None
 
-    def lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
-    ) -> Any:
+    def lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
         group: Group = params["group"]
-        axis_context: Any = ctx.module_context.axis_context
-        mesh = axis_context.mesh if group.on_mesh else None
+        axis_context = ctx.module_context.axis_context
+        mesh: Any = axis_context.mesh if group.on_mesh else None
         if not group.axes and getattr(axis_context, "num_devices", 0) != 1:
             raise ValueError(
                 f"{group.op}: axis_name=None is for one-device programs. "

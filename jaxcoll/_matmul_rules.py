@@ -28,7 +28,8 @@ def fused(x: Operands, group: Group, form: Form) -> list[jax.Array]:
 
 def _results(x: Operands, group: Group, form: Form) -> list[_lowering.Result]:
     shape, gathered = _matmul_lax.result_shapes(x, group, form)
-    return [(shape, form.out_dtype), (gathered, x.a.dtype)][: 1 + form.return_gathered]
+    results: list[_lowering.Result] = [(shape, form.out_dtype), (gathered, x.a.dtype)]
+    return results[: 1 + form.return_gathered]
 
 
 def _abstract(*leaves: ShapedArray, tree: Any, group: Group, form: Form) -> list[ShapedArray]:
@@ -102,7 +103,7 @@ def _jvp(primals: Any, tangents: Any, *, tree: Any, group: Group, form: Form) ->
     x = tree.unflatten(primals)
     is_zero = [isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 for t in tangents]
     d = tree.unflatten([None if zero else t for t, zero in zip(tangents, is_zero, strict=True)])
-    changes = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    changes: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if jnp.issubdtype(form.out_dtype, jnp.inexact):
         change = _result_tangent(x, d, group, form, results[0].shape)
         changes[0] = changes[0] if change is None else change.astype(form.out_dtype)

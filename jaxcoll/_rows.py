@@ -123,8 +123,10 @@ def _fallback(
 
 def _jvp(primals: Any, tangents: Any, *, tree: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
     operands, change = tree.unflatten(primals), tree.unflatten(tangents)
-    x, base = (t if t is None else ad.instantiate_zeros(t) for t in (change.x, change.base))
-    tangent = move_rows(x, operands.send, operands.recv, base=base, **params)
+    base = None if change.base is None else ad.instantiate_zeros(change.base)
+    tangent = move_rows(
+        ad.instantiate_zeros(change.x), operands.send, operands.recv, base=base, **params
+    )
     return move_rows_p.bind(*primals, tree=tree, **params), tangent
 
 

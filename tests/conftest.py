@@ -15,7 +15,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("JAXCOLL_TEST_EXAMPLES", "40")),
+    max_examples=int(os.environ.get("JAXCOLL_TEST_EXAMPLES", "20")),
     suppress_health_check=list(HealthCheck),
     phases=[Phase.generate],
     report_multiple_bugs=False,

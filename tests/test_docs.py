@@ -20,7 +20,7 @@ def samples(page):
     )
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     script = tmp_path / "sample.py"
     script.write_text(samples(page))

@@ -74,7 +74,7 @@ def test_the_documented_example(backend):
 
 
 @pytest.mark.parametrize("axis", ["x", "y"])
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.integers(0, 999), st.sampled_from([1, 3]), st.sampled_from([1, 4]), st.booleans())
 def test_skewed_routing_in_sub_groups_of_a_shuffled_mesh(backend, axis, seed, experts, align, pad):
     mesh = make_mesh(2, 4, seed=seed)

@@ -111,8 +111,9 @@ def test_collective_agrees_with_lax(op, data):
     shape, options = data.draw(arguments(op, size, can_group))
     usable = [t for t in TRANSFORMS if op not in ("pmax", "pmin") or t not in DIFFERENTIATING]
     transform = data.draw(st.sampled_from(usable))
-    if options.get("to") and not options["tiled"] and transform in ("grad", "remat"):
-        transform = "jvp"  # lax's own rule needs a tiled gather here
+    needs_tiles = op == "all_to_all" or "to" in options
+    if needs_tiles and not options["tiled"] and transform in ("grad", "remat"):
+        transform = "jvp"  # lax's own transposes fail without them
     dtype = data.draw(st.sampled_from(dtypes_for(op, transform)))
     is_transposed = data.draw(st.booleans())
     jit = transform != "plain" or data.draw(st.integers(0, 4)) > 0
@@ -182,3 +183,13 @@ def test_one_sum_over_a_mesh_axis_and_a_vmap_axis():
     inner = jax.vmap(lambda x: jaxcoll.psum(x, ("i", "x")), axis_name="i")
     result = on_each(inner, make_mesh(2), check_vma=False)(x)
     np.testing.assert_array_equal(result, np.broadcast_to(x.sum((0, 1)), x.shape))
+
+
+def test_untiled_transposes_undo_the_movement(backend):
+    def there_and_back(x):
+        moved = pullback(lambda x: jaxcoll.all_to_all(x, "x", 2, 0))(x)
+        return moved, pullback(lambda x: jaxcoll.all_gather(x, "x", axis=1, to="invarying"))(x)
+
+    x = small_integers((2, 3, 5, 2), np.float32, high=999)
+    for result in on_each(there_and_back, make_mesh(2))(x):
+        assert_same_bits(result, x)

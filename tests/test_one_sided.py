@@ -274,6 +274,15 @@ def test_freed_memory_is_refused_and_then_reused_as_zeros():
     assert fill._cache_size() == 1
 
 
+def test_a_donated_handle_can_still_free_its_buffer():
+    mesh = make_mesh(2)
+    meet = with_buffer(lambda buf: (jaxcoll.barrier(buf, "x"), 0), mesh, jit=False)
+    with jaxcoll.symmetric_zeros(1, np.float32, mesh) as buf:
+        later, _ = jax.jit(meet, donate_argnums=0)(buf)
+    with fails_at_run_time("has been freed"):
+        later.to_array()
+
+
 def test_freeing_returns_the_memory():
     def shared_bytes():
         with open("/proc/self/status") as status:

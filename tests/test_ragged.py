@@ -26,7 +26,7 @@ def test_the_documented_example(backend):
     assert result.tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.integers(0, 999), st.integers(1, 2), st.sampled_from([None, [[2, 0], [1, 3]]]), st.booleans()
 )

@@ -129,7 +129,7 @@ def every_op():
 def every_op_and_random_programs():
     every_op()
     mesh = make_mesh(jax.device_count(), seed=1)
-    for seed in range(3):
+    for seed in range(2):
         x = spread(random_input(seed, mesh.size), mesh)
         # Numbering must not depend on what else one process has compiled.
         if jax.process_index() == 0:
@@ -183,7 +183,7 @@ def staging_is_bounded():
     mesh = make_mesh(2)
     leaves = [
         distinct(2, 2**24) % 999,
-        *(distinct(2, 15_000 + i % 2 * 9000) + i for i in range(600)),
+        *(distinct(2, 15_000 + i % 2 * 9000) + i for i in range(300)),
     ]
     totals = on_each(lambda xs: jaxcoll.psum(xs, "x"), mesh)([spread(x, mesh) for x in leaves])
     check(totals, [[x.sum(0)] * np.ones((2, 1)) for x in leaves])

@@ -96,6 +96,7 @@ void Call::collect() {
   } catch (const std::exception& error) {
     record({error.what()});
   }
+  if (dispute_ != 0) settle_dispute(group, dispute_);
 }
 
 void Call::fail(const Failure& failure) {
@@ -108,6 +109,7 @@ void Call::record(const Failure& failure) {
   const std::string subject = cat(placement.name, " on ", describe(group.rank));
   const std::string cause = failure.is_own ? cat(subject, ": ", failure.cause) : failure.cause;
   error_ = cat("jaxcoll: ", cause, failure.is_own ? "" : cat(" [this stopped ", subject, "]"));
+  dispute_ = failure.dispute;
   group.self().local->launches.fail(run_id, failure.dispute != 0);
   log_failure(*this, failure.dispute, cause);
 }

@@ -100,6 +100,7 @@ class Call {
   std::coroutine_handle<> suspended_;
   std::optional<Failure> verdict_;
   std::optional<std::string> error_;
+  Time dispute_ = 0;
   bool done_ = false;
 };
 

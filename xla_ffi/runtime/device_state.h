@@ -1,6 +1,7 @@
 // What a process keeps privately for each of its devices.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <mutex>
 #include <vector>
@@ -25,6 +26,7 @@ struct alignas(64) DeviceState {
   std::atomic<size_t> eager_bytes{0};  // the two halves of the staging memory, as far as in use
   std::atomic<size_t> lane_bytes{0};
   std::atomic<int> parked{0};
+  std::array<std::atomic<bool>, kMaxPending> claimed{};  // for each slot
   Launches launches;
   BufferTable buffers;
   Mailroom mail;

@@ -1,5 +1,7 @@
 #include "runtime/failures.h"
 
+#include <thread>
+
 #include "runtime/device_state.h"
 
 namespace jaxcoll {
@@ -132,6 +134,19 @@ std::optional<Failure> diagnose(const Call& call, Time since) {
     if (auto failure = deadlock(call, since)) return failure;
   }
   return expired ? std::optional(timeout(call)) : std::nullopt;
+}
+
+void settle_dispute(const Group& group, Time dispute) {
+  const Time deadline = now() + 2 * kSettle;
+  const auto await = [deadline](const auto& condition) {
+    while (!condition() && now() < deadline)
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  };
+  await([&] { return group.self().local->parked == 0; });
+  group.self().endpoint.withdrawn = now();
+  for (const Device* member : group.members) {
+    await([&] { return member == nullptr || member->endpoint.withdrawn > dispute; });
+  }
 }
 
 std::string signature(const Call& call) {

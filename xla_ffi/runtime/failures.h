@@ -22,6 +22,10 @@ std::optional<Failure> inherited_failure(const Call& call, int rank, Time since)
 // Why a parked call should stop waiting, if it should.
 std::optional<Failure> diagnose(const Call& call, Time since);
 
+// After a dispute, waits briefly until all members have withdrawn their calls. Otherwise this
+// rank's next call could meet one that the dispute should have ended.
+void settle_dispute(const Group& group, Time dispute);
+
 // What `call` looks like in a message.
 std::string signature(const Call& call);
 

@@ -34,9 +34,9 @@ Link::Link(Call& call) : Link(call, mix(call.group.call, call.shapes)) {}
 Link::Link(Call& call, uint64_t key)
     : call_(call),
       group_(call.group),
-      meeting_(
-          call, mix(group_.id, key),
-          kMaxRounds * (sizeof(Offer) + (group_.is_local ? 0 : group_.size() * sizeof(Mailbox)))),
+      meeting_(call, mix(group_.id, key),
+               group_.is_local ? kOfferBytes
+                               : kMailboxesAt + kMaxRounds * sizeof(Mailbox) * group_.size()),
       eager_(group_.self().local->eager_bytes),
       lane_budget_(group_.self().local->lane_bytes) {}
 
@@ -50,20 +50,27 @@ Link::Offer& Link::offer_of(int round, int rank) const {
 }
 
 Mailbox& Link::mailbox(int round, int owner, int reader) const {
-  auto* all = reinterpret_cast<Mailbox*>(meeting_.body(owner) + kMaxRounds * sizeof(Offer));
+  auto* all = reinterpret_cast<Mailbox*>(meeting_.body(owner) + kMailboxesAt);
   return all[round * group_.size() + reader];
 }
 
 int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
   Offer offer{pieces, 0, value, nullptr};
+  if (group_.is_local) return publish(offer);
   const bool skip_own = pieces.outer == 1 && pieces.parts > 1;
   const size_t own = skip_own ? pieces.bytes_before(group_.rank, valid) : 0;
-  if (!group_.is_local && valid - own <= kEagerBytes && !expects_direct_read(group_, pieces) &&
-      eager_.try_add(std::bit_ceil(valid))) {
+  const Segment& segment = group_.self().process.segment;
+  if (rounds_ == 0 && valid <= kInlineBytes) {
+    offer.eager = meeting_.body(group_.rank) + kOfferBytes - segment.at(0);
+    meeting_.expect_to_read(kOfferBytes + valid);
+  } else if (valid - own <= kEagerBytes && !expects_direct_read(group_, pieces) &&
+             eager_.try_add(std::bit_ceil(valid))) {
     const Block block = group_.self().local->pool.take(valid);
     meeting_.hold(block);
     offer.eager = block.offset;
-    const Layout to = Layout::dense(group_.self().process.segment.at(block.offset), valid);
+  }
+  if (offer.eager != 0) {
+    const Layout to = Layout::dense(segment.at(offer.eager), valid);
     const Layout from = Layout::dense(pieces.base, valid);
     const size_t gap = skip_own ? std::min(valid, pieces.start(group_.rank)) : valid;
     copy(to, 0, from, 0, gap);

@@ -58,6 +58,11 @@ class Link : private Watch {
     int64_t value;
     const Layout* listed;  // instead of `pieces`
   };
+  // A body holds the offers. Across processes, room for a small array and the mailboxes follow.
+  static constexpr size_t kOfferBytes = kMaxRounds * sizeof(Offer);
+  static constexpr size_t kInlineBytes = 2048;
+  static constexpr size_t kMailboxesAt = kOfferBytes + kInlineBytes;
+
   struct Staged {
     int rank;
     Intake intake;

@@ -15,13 +15,19 @@ constexpr uint64_t kLeft = kFar << 10;
 constexpr uint64_t kPhase = kLeft << 10;
 constexpr uint64_t kGeneration = kPhase << 2;
 
-enum Phase : uint8_t { kFree, kClaimed, kOpen, kClosed };
+// A slot that all have left stays open, but matches nobody. Only a failure closes one.
+enum Phase : uint8_t { kFilling, kOpen, kClosed };
 
 uint64_t count(uint64_t state, uint64_t field) { return state / field % 1024; }
 Phase phase(uint64_t state) { return static_cast<Phase>(state / kPhase % 4); }
 
-void recycle(Slot& slot) {
-  slot.state.store((slot.state / kGeneration + 1) * kGeneration, std::memory_order_release);
+// Claims are private, since each write to a slot takes its cache line from a polling peer.
+std::atomic<bool>& is_claimed(const Device& self, const Slot& slot) {
+  return self.local->claimed[&slot - self.endpoint.slots.data()];
+}
+
+void recycle(const Device& self, const Slot& slot) {
+  is_claimed(self, slot).store(false, std::memory_order_release);
 }
 
 uint64_t bit(int rank) { return uint64_t{1} << (rank % 64); }
@@ -30,12 +36,13 @@ Slot& probe(const Device& device, uint64_t key, uint32_t distance) {
   return device.endpoint.slots[(key + distance) % kMaxPending];
 }
 
-void reclaim_abandoned(DeviceState& state) {
+void reclaim_abandoned(const Device& self) {
+  DeviceState& state = *self.local;
   const std::scoped_lock lock(state.mutex);
   std::erase_if(state.abandoned, [&](const Abandoned& abandoned) {
     if (count(abandoned.slot->state, kFar) != 0) return false;
     for (const Block block : abandoned.blocks) state.pool.give(block);
-    recycle(*abandoned.slot);
+    recycle(self, *abandoned.slot);
     return true;
   });
 }
@@ -54,6 +61,7 @@ Rendezvous::Rendezvous(Call& call, uint64_t key, size_t body_bytes)
   for (int rank = 0; rank < group_.size(); ++rank) call.member(rank);
   Device& self = group_.self();
   body_ = self.local->pool.take(body_bytes);
+  __builtin_prefetch(&probe(self, key_, 0), 1);
   peers_[group_.rank].body = self.process.segment.at(body_.offset);
 }
 
@@ -61,10 +69,7 @@ void Rendezvous::claim() {
   Device& self = group_.self();
   for (uint32_t distance = 0; distance < kMaxPending; ++distance) {
     Slot& slot = probe(self, key_, distance);
-    uint64_t state = slot.state;
-    if (phase(state) != kFree || !slot.state.compare_exchange_strong(state, state + kPhase)) {
-      continue;
-    }
+    if (is_claimed(self, slot).exchange(true)) continue;
     auto& max_probe = self.endpoint.max_probe;
     for (uint32_t seen = max_probe; seen < distance;)
       max_probe.compare_exchange_weak(seen, distance);
@@ -78,17 +83,19 @@ void Rendezvous::publish() {
   if (rounds_ > 0) {
     slot_->rounds = ++rounds_;
   } else {
-    claim();  // only now, or a polling peer would take the line back before it is filled
+    claim();
     rounds_ = 1;
     // Release, not relaxed: a reader that sees one of these must also see the new generation.
     constexpr auto kOrder = std::memory_order_release;
+    const uint64_t fresh = (slot_->state / kGeneration + 1) * kGeneration;
+    slot_->state.store(fresh, kOrder);
     slot_->key.store(key_, kOrder);
     slot_->launch.store(call_.launch.number, kOrder);
     slot_->strikes.store(call_.launch.strikes, kOrder);
     slot_->rounds.store(1, kOrder);
     slot_->body.store(body_.offset, kOrder);
     for (auto& word : slot_->left) word.store(0, kOrder);
-    slot_->state += kPhase;
+    slot_->state = fresh + kOpen * kPhase;
   }
   ring();
 }
@@ -110,7 +117,7 @@ bool Rendezvous::attach(int rank) {
         break;
       }
       std::byte* body = device.process.segment.at(slot.body);
-      __builtin_prefetch(body);
+      for (size_t at = 0; at < hot_bytes_; at += 64) __builtin_prefetch(body + at);
       // Fails if the slot has changed hands since `state` was read.
       if (slot.state.compare_exchange_weak(state, state + reader)) {
         peers_[rank] = {&slot, body};
@@ -174,7 +181,7 @@ void Rendezvous::abandon() {
     const std::scoped_lock lock(state.mutex);
     state.abandoned.push_back({slot_, std::move(held_)});
   }
-  reclaim_abandoned(state);
+  reclaim_abandoned(group_.self());
 }
 
 Rendezvous::~Rendezvous() {
@@ -183,7 +190,7 @@ Rendezvous::~Rendezvous() {
     return;
   }
   Pool& pool = group_.self().local->pool;
-  if (slot_ != nullptr) recycle(*slot_);
+  if (slot_ != nullptr) recycle(group_.self(), *slot_);
   pool.give(body_);
   for (const Block block : held_) pool.give(block);
 }

@@ -33,6 +33,8 @@ class Rendezvous {
 
   // This rank's body, or that of an attached one.
   std::byte* body(int rank) const { return peers_[rank].body; }
+  // How much of each body to fetch while attaching to it.
+  void expect_to_read(size_t bytes) { hot_bytes_ = bytes; }
   // Returns a pool block when no peer can touch it any more.
   void hold(Block block) { held_.push_back(block); }
 
@@ -54,6 +56,7 @@ class Rendezvous {
   Block body_;
   std::vector<Block> held_;
   std::vector<Peer> peers_;
+  size_t hot_bytes_ = 1;
   int absent_;
   uint32_t rounds_ = 0;
   bool left_ = false;

@@ -112,6 +112,8 @@ struct Endpoint {
   alignas(64) std::atomic<uint64_t> core;
   // Pushed on by senders, emptied by the owner: the newest message. Orders the message.
   alignas(64) std::atomic<uint64_t> mail;
+  // By the owner: when it last withdrew from a call after a dispute.
+  alignas(64) std::atomic<Time> withdrawn;
   // By the owner: how many failures it has had. The newest are in the ring.
   alignas(64) std::atomic<uint64_t> failure_count;
   std::array<Published<FailureRecord>, 32> failures;
