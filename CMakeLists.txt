@@ -4,6 +4,7 @@ project(jaxcoll LANGUAGES CXX)
 option(JAXCOLL_PYTHON "Build the extension module" ON)
 option(JAXCOLL_CUDA "Also build the CUDA back end" OFF)
 option(JAXCOLL_TESTS "Build the native tests" OFF)
+option(JAXCOLL_UNITY "Compile several files at once, which is much faster" ON)
 set(JAXCOLL_SANITIZE "" CACHE STRING "A value for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -29,6 +30,10 @@ target_sources(jaxcoll_kernels PRIVATE xla_ffi/kernels/layout.cc)
 
 file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/ops/*.cc)
 add_library(jaxcoll_core STATIC ${core_sources})
+set_target_properties(jaxcoll_core jaxcoll_kernels PROPERTIES UNITY_BUILD ${JAXCOLL_UNITY}
+                                                              UNITY_BUILD_BATCH_SIZE 13)
+# GCC takes the files of a unity build for headers.
+target_compile_options(jaxcoll_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_link_libraries(jaxcoll_core PUBLIC jaxcoll_kernels Threads::Threads)
 
 if(JAXCOLL_PYTHON)
@@ -48,6 +53,7 @@ if(JAXCOLL_PYTHON)
 
   add_library(jaxcoll_handlers OBJECT xla_ffi/handlers/decode.cc xla_ffi/handlers/entry.cc
               xla_ffi/handlers/frame.cc)
+  set_target_properties(jaxcoll_handlers PROPERTIES UNITY_BUILD ${JAXCOLL_UNITY})
   target_include_directories(jaxcoll_handlers SYSTEM PUBLIC ${jaxlib_folder}/include)
   target_link_libraries(jaxcoll_handlers PUBLIC jaxcoll_kernels)
 

@@ -6,7 +6,7 @@ namespace jaxcoll {
 namespace {
 
 // Numbers this close belong to one program.
-constexpr uint32_t kNear = 4096;
+constexpr uint32_t kSameProgram = 4096;
 constexpr uint32_t kFarStep = 0x9e3779b9;
 
 }  // namespace
@@ -15,7 +15,7 @@ Launches::Program& Launches::find(uint32_t run_id) {
   if (current_ != nullptr && current_->run_id == run_id) return *current_;
   auto earlier = programs_.upper_bound(run_id);
   if (earlier == programs_.begin()) earlier = programs_.end();  // ids wrap around
-  if (programs_.empty() || run_id - (--earlier)->first >= kNear) {
+  if (programs_.empty() || run_id - (--earlier)->first >= kSameProgram) {
     return *(current_ = &programs_.emplace(run_id, Program{run_id}).first->second);
   }
   auto node = programs_.extract(earlier);
@@ -43,7 +43,7 @@ std::optional<std::strong_ordering> Launches::compare(const Program& program, in
   const auto known = program.distances.find(peer);
   const uint32_t distance = known != program.distances.end() ? known->second : 0;
   const uint32_t lead = number - (program.run_id + program.offset + distance);
-  if (lead + kNear >= 2 * kNear) return std::nullopt;
+  if (lead + kSameProgram >= 2 * kSameProgram) return std::nullopt;
   return static_cast<int32_t>(lead) <=> 0;
 }
 
