@@ -95,6 +95,8 @@ def _native(call: _lowering.NativeCall, x: jax.Array, *, group: Group, kind: str
 
 
 def _fallback(x: jax.Array, *, group: Group, kind: str) -> jax.Array:
+    if jnp.iscomplexobj(x):  # jaxlib 0.11 aborts when it merges two complex reductions
+        return lax.complex(*_fallback(jnp.stack([x.real, x.imag]), group=group, kind=kind))
     wide = x.astype(_storage.accumulator(x.dtype))
     result = _LAX[kind](wide, group.axes, axis_index_groups=group.index_groups)
     if kind in ("max", "min") and jnp.issubdtype(x.dtype, jnp.floating):

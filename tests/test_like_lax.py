@@ -133,7 +133,7 @@ def test_collective_agrees_with_lax(op, data):
         def per_device(x):
             x = (x.T if is_transposed else x)[tuple(map(slice, shape))]
             if library is lax and transform == "vmap":  # some of its batching rules are faulty
-                y = jnp.stack([collective(x), collective(jnp.zeros_like(x))])
+                y = lax.map(collective, jnp.stack([x, jnp.zeros_like(x)]))
             else:
                 y = TRANSFORMS[transform](collective)(x)
             return y if y.size else jnp.zeros((), y.dtype)
