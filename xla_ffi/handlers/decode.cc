@@ -82,8 +82,9 @@ Request read_reduce(Reader& in) {
   const Pieces send = cut(x, in.param(), in.ranks);
   const int64_t code = in.param();
   const bool average = code == 3 && x.type == DType::kF32;
-  const auto op = average ? ReduceOp::kSum : static_cast<ReduceOp>(code);
-  expect(average || (code >= 0 && code <= 2 && can_reduce(x.type, op)), "no such reduction");
+  expect(average || (code >= 0 && code <= 2), "no such reduction");
+  const ReduceOp op = code == 1 ? ReduceOp::kMax : code == 2 ? ReduceOp::kMin : ReduceOp::kSum;
+  expect(can_reduce(x.type, op), "the type cannot be reduced");
   expect(send.piece_bytes() == out.bytes(), "the result does not fit");
   return Reduce{send, out.data, x.type, op, average};
 }

@@ -57,7 +57,7 @@ class Published {
   std::array<std::atomic<uint64_t>, sizeof(T) / sizeof(uint64_t)> words_;
 };
 
-enum class Life : uint32_t { kRunning, kExiting, kExited };
+enum class Life : uint8_t { kRunning, kExiting, kExited };
 
 // At the start of each segment.
 struct ProcessHeader {
