@@ -14,6 +14,7 @@ def test_every_op_and_random_programs(devices, transport):
     across("every_op_and_random_programs", devices=devices, JAXCOLL_TRANSPORT=transport)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "transport"), [(1, "staged"), (2, "auto")])
 def test_every_op(devices, transport):
     across("every_op", devices=devices, JAXCOLL_TRANSPORT=transport)
