@@ -172,10 +172,12 @@ Grid choose_grid(const Gemm& p, const Blocking& blocking, int64_t workers) {
   // Whether compact panels are safe depends on all of a task's rows, which must not depend on the
   // team.
   const int64_t most = blocking.compact ? fewest : std::min(fewest + workers - 1, row_units);
+  // Spare tasks let a fast core take over from one that is shared or starts late.
+  const int64_t min_rounds = workers > 1 ? kMaxRounds / 2 : 1;
   Grid best = {fewest, 1};
   int64_t best_time = INT64_MAX;
   for (int64_t rows = fewest; rows <= most; ++rows) {
-    for (int64_t rounds = 1; rounds <= kMaxRounds; ++rounds) {
+    for (int64_t rounds = min_rounds; rounds <= kMaxRounds; ++rounds) {
       const int64_t columns = std::clamp<int64_t>(rounds * workers / rows, 1, column_units);
       const int64_t height = ceil_div(row_units, rows) * kTileRows + kDecodeCost;
       const int64_t width = ceil_div(column_units, columns) * kColumnUnit + kDecodeCost;
