@@ -108,8 +108,12 @@ bool has_failed(const Device& device, uint64_t scope, uint32_t launch) {
 
 std::optional<Failure> inherited_failure(const Call& call, int rank, Time since) {
   const auto record = find_failure(*call.group.members[rank], [&](const FailureRecord& failure) {
-    // A dispute ends the group's waits that were under way, in whichever launch.
-    if (failure.group == call.group.id && since <= failure.dispute) return true;
+    // A peer's dispute ends only the waits that were under way: our next launch of its program may
+    // have the very number that it failed in. It ends those of its group in whichever launch.
+    if (failure.dispute != 0 && rank != call.group.rank) {
+      if (since > failure.dispute) return false;
+      if (failure.group == call.group.id) return true;
+    }
     return failure.scope == call.scope &&
            call.compare_launch(rank, failure.launch) == std::strong_ordering::equal;
   });
