@@ -290,7 +290,7 @@ bool Link::serve(bool only_look) {
 void Link::check_deserters() {
   const int rank = meeting_.deserter();
   if (rank < 0) return;
-  call_.fail(inherited_failure(call_, rank, now())
+  call_.fail(inherited_failure(call_, rank, 0)
                  .value_or(Failure{cat(call_.describe(rank), " failed in this call")}));
 }
 
