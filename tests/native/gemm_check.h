@@ -126,7 +126,7 @@ inline void check_product(const char* what, const Matrix& a, const Matrix& b, in
 
 inline constexpr Format kOperands[] = {kF32, kBF16, kF16, kE4M3, kE5M2, kS8};
 // One count of rows for each way of multiplying.
-inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 6, 9, 43};
+inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 6, 9, 50, 97};
 
 template <class Array>
 auto pick(const Array& options) {
@@ -172,9 +172,9 @@ inline void test_scale_maps(bool k_major) {
 
 // Each crosses the edges of the cache blocks, and is large enough to be shared.
 inline void test_blocks_and_teams(bool k_major) {
-  constexpr int64_t kShapes[][3] = {{1, 8301, 195},  {2, 301, 4203}, {4, 4133, 193},
-                                    {7, 9001, 131},  {9, 4133, 131}, {17, 4096, 131},
-                                    {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19}};
+  constexpr int64_t kShapes[][3] = {
+      {1, 8301, 195},  {2, 301, 4203},  {4, 4133, 193}, {7, 9001, 131},  {9, 4133, 131},
+      {17, 4096, 131}, {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19}, {257, 17, 2113}};
   for (const auto& [m, k, n] : kShapes) {
     for (const Format& format : {kE4M3, m % 2 ? kF32 : kBF16}) {
       const Blocks blocks = format.size() == 1 ? Blocks{1, m % 3 ? 32 : 96} : kUnscaled;
@@ -209,7 +209,7 @@ inline void test_all_codes(bool k_major) {
       }
     }
     const Matrix b(kE4M3, 33, 37, k_major, kPerRow);
-    for (const int64_t m : {3, 9, 43}) {
+    for (const int64_t m : {3, 9, 97}) {
       for (int64_t first = 0; first < 256; first += m) {
         check_product("codes of a", all_codes(format, first, m, 37, false), b);
       }

@@ -10,35 +10,17 @@ PackedWeight::PackedWeight(const Path& path, const Gemm& problem, Range all_colu
       problem_(problem),
       decoder_(path.decoder(problem.b.type)),
       size_(element_size(problem.b)),
-      stride_((problem.transpose_b ? problem.k : problem.n) * size_),
+      stride_(weight_stride(problem)),
       column_factors_(problem.b.scale, all_columns),
       panels_((depth * kFloatBytes + kCacheLine) * width),
       staged_(depth * size_ * path.panel),
       copied_rows_((depth * size_ + kCacheLine) * path.panel),
       factors_(depth * width),
-      segments_(depth),
-      lines_(depth * width * size_ / kCacheLine + depth + width) {
-  depth = std::min(depth, problem.k);
-  width = std::min(width, all_columns.size());
-  const int64_t rows = problem.transpose_b ? width : depth;
-  const int64_t length = (problem.transpose_b ? depth : width) * size_;
-  for (int64_t row = 0; row < rows; ++row) {
-    // Blocks follow each other along the row, so an unaligned first line is already in cache.
-    for (int64_t at = 0; at < length; at += 2 * kCacheLine) {
-      lines_.data()[line_count_++] = row * stride_ + at + kCacheLine - 1;
-    }
-  }
-}
+      segments_(depth) {}
 
-int64_t PackedWeight::offset(int64_t k, int64_t j) const {
-  return problem_.transpose_b ? j * stride_ + k * size_ : k * stride_ + j * size_;
-}
-
-Prefetch PackedWeight::lines(int64_t k, int64_t j) const {
-  return {reinterpret_cast<uintptr_t>(problem_.b.data) + offset(k, j), lines_.data(), line_count_};
-}
-
-Tiles PackedWeight::pack(Range depth, Range columns, std::span<const Run> runs, bool compact) {
+Tiles PackedWeight::pack(const WeightBlock& block, std::span<const Run> runs, bool compact) {
+  const Range depth = block.depth;
+  const Range columns = block.columns;
   const int64_t panel = path_.panel;
   const int64_t packed_size = compact ? std::max<int64_t>(2, size_) : kFloatBytes;
   std::span<const Segment> segments = make_segments(depth, columns, runs);
@@ -46,13 +28,13 @@ Tiles PackedWeight::pack(Range depth, Range columns, std::span<const Run> runs, 
   Panels work = {};
   work.depth = depth.size();
   // The spare line keeps the panels, which are filled side by side, in different cache sets.
-  work.panel_stride = depth.size() * panel * packed_size + kCacheLine;
+  work.panel_stride = round_up(depth.size(), 2) * panel * packed_size + kCacheLine;
   for (int64_t index = 0; index * panel < columns.size(); index += work.count) {
     const int64_t left = columns.size() - index * panel;
-    work.in = bytes(problem_.b) + offset(depth.begin, columns.begin + index * panel);
+    work.in = block.data + index * panel * (problem_.transpose_b ? stride_ : size_);
     work.out = panels_.data() + index * work.panel_stride;
     if (problem_.transpose_b || left < panel) {
-      const bool needs_decoding = !compact || size_ == 1;
+      const bool needs_decoding = !compact || size_ == 1 || problem_.b.type == DType::kF16;
       stage(work.in, std::min(panel, left), depth.size(),
             needs_decoding ? staged_.data() : work.out);
       work.in = staged_.data();
@@ -77,7 +59,7 @@ Tiles PackedWeight::pack(Range depth, Range columns, std::span<const Run> runs, 
   Tiles tiles = {};
   tiles.panels = panels_.data();
   tiles.panel_stride = work.panel_stride;
-  tiles.panel_count = columns.size() / panel;
+  tiles.panel_count = ceil_div(columns.size(), panel);
   tiles.segments = segments.data();
   tiles.segment_count = std::ssize(segments);
   return tiles;

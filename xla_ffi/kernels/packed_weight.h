@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "kernels/gemm_common.h"
+#include "kernels/gemm_blocks.h"
 
 namespace jaxcoll::kernels {
 
@@ -13,15 +13,11 @@ class PackedWeight {
   PackedWeight(const Path& path, const Gemm& problem, Range all_columns, int64_t depth,
                int64_t width);
 
-  // `runs` cuts `depth`. Panels are either compact (see Decoder) or scaled f32. The result has the
-  // fields that describe `b`, valid until the next call.
-  Tiles pack(Range depth, Range columns, std::span<const Run> runs, bool compact);
-
-  // All of the block that starts at (k, j), which may lie outside `b`.
-  Prefetch lines(int64_t k, int64_t j) const;
+  // `runs` cuts its depth. Panels are either compact (see Decoder) or scaled f32. The result has
+  // the fields that describe `b`, valid until the next call.
+  Tiles pack(const WeightBlock& block, std::span<const Run> runs, bool compact);
 
  private:
-  int64_t offset(int64_t k, int64_t j) const;
   std::span<const Segment> make_segments(Range depth, Range columns, std::span<const Run> runs);
   bool transpose_factors(Range columns, std::span<const Run> runs);
   void stage(const std::byte* in, int64_t columns, int64_t depth, std::byte* out) const;
@@ -40,8 +36,6 @@ class PackedWeight {
   Scratch<float> factors_;
   Scratch<Segment> segments_;
   Segment unsegmented_ = {};
-  Scratch<int64_t> lines_;
-  int64_t line_count_ = 0;
 };
 
 }  // namespace jaxcoll::kernels

@@ -14,8 +14,9 @@ inline constexpr int64_t kMaxPanel = 16;       // no path's panels are wider
 inline constexpr int64_t kMaxDepth = 512;      // of Tiles
 inline constexpr int64_t kMaxStripDepth = 16;  // of Strips
 inline constexpr int64_t kMaxDotDepth = 4096;  // of Dots
-// The row length of packed `a`. As a constant, it costs the tile loop no registers.
-inline constexpr int64_t kPackedStride = kMaxDepth + 16;
+// A tile's rows of `a` take turns in steps of this many elements. That makes them one stream, at
+// offsets short enough for the instruction cache.
+inline constexpr int64_t kTileStep = 8;
 
 // A stretch of K over which an operand's scales do not change. It starts where the last one ends.
 struct Run {
@@ -23,12 +24,12 @@ struct Run {
   int64_t inner;  // the value of Scale::inner
 };
 
-// Pairs of cache lines to fetch while the arithmetic runs. They need not lie inside an operand.
+// Stretches of memory to fetch while the arithmetic runs. They need not lie inside an operand.
 struct Prefetch {
   uintptr_t base = 0;
   const int64_t* offsets = nullptr;
   int64_t count = 0;
-  int64_t share = 0;  // at most this many for each panel
+  int64_t lines = 0;  // in each: 1, 2 or 4
 };
 
 // A run of a block of `b`, with a factor for each column.
@@ -37,20 +38,22 @@ struct Segment {
   const float* factors;
 };
 
-// c (+)= a @ b for up to kTileRows rows of decoded `a` and a block of panels. A panel is
-// depth x Path::panel. Each segment's sums are multiplied by its factors, unless panels are f32.
+// sums += a @ b for up to kTileRows rows of decoded `a` and a block of panels. A panel is
+// depth x Path::panel. Each segment's products are multiplied by its factors, unless panels are
+// f32.
 struct Tiles {
-  const float* a;  // rows are kPackedStride apart
+  const float* a;
   const std::byte* panels;
   int64_t panel_stride;  // in bytes
   int64_t panel_count;
-  int64_t first_factor;  // of the first panel, in each segment
   const Segment* segments;
   int64_t segment_count;
-  float* c;
+  float* sums;    // by panel, row and column
+  bool is_first;  // along K: the sums are not read
+  float* c;       // gets the results of the first `final_panels`, instead of `sums`
   int64_t c_stride;
-  bool accumulate;
-  Prefetch ahead;
+  int64_t final_panels;
+  Prefetch ahead;  // loses the lines that were fetched
 };
 
 // sums += (a @ b) * factors, for a few rows of a (k, n) weight that is decoded in registers.
@@ -102,7 +105,7 @@ constexpr int strip_vectors(int64_t rows) { return rows == 1 ? 8 : rows == 2 ? 4
 // One loop for each number of rows.
 template <class Work>
 struct ByRows {
-  void (*loops[kTileRows])(const Work&);  // by rows - 1
+  void (*loops[kTileRows])(Work);  // by rows - 1
 };
 
 // The loops that read one operand type. Some see values that are too small by a power of two, their
@@ -120,11 +123,11 @@ struct Decoder {
   // Compact panels are unscaled, and hold f16 for an 8-bit type and else the type itself.
   float compact_gain;
   void (*to_compact)(const Panels& panels);
-  ByRows<Tiles> compact_tiles;
+  ByRows<Tiles&> compact_tiles;
 
   float streamed_gain;
-  ByRows<Strips> strips;
-  ByRows<Dots> dots;
+  ByRows<const Strips&> strips;
+  ByRows<const Dots&> dots;
 };
 
 struct Fold {
@@ -138,11 +141,13 @@ struct Path {
   int64_t lanes;
   int64_t panel;
   const Decoder& (*decoder)(DType type);
-  ByRows<Tiles> f32_tiles;
+  ByRows<Tiles&> f32_tiles;
   // Multiplies by `gain`, and may overwrite the rest of the last vector. False if a finite value
   // other than zero is outside 2^-60 to 2^60: a sum that lacks its scale could then leave f32's
   // range.
   bool (*amplify)(float* values, int64_t count, float gain);
+  // Copies a row of `a`, rounded up to a step, to its place in a tile of `rows`.
+  void (*deal)(const float* values, int64_t count, int64_t rows, float* out);
   void (*reduce)(const Fold& fold, DType type, ReduceOp op);
   void (*finish)(const Fold& fold, DType type, float divisor, const float* bias, float scale);
 };

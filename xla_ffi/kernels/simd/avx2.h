@@ -66,9 +66,21 @@ JAXCOLL_INLINE U32 load_halves(const std::byte* in) {
   const auto x =
       Vector<uint16_t>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(in)), twice));
   if constexpr (kType == DType::kF8E5M2) return U32(x & 0xff00);
-  if constexpr (kType == DType::kS8)
-    return (U32(_mm256_abs_epi8(__m256i(x))) & 0xff00ff) | U32(x & 0x8000);
   return e4m3_halves(U32((x + 0x100) & 0x80ff));
+}
+
+// The first 8 codes of each 16-byte block go to out[0], and the others to out[1].
+template <DType kType>
+JAXCOLL_INLINE void to_halves(U32 codes, U32 (&out)[2]) {
+  if constexpr (kType == DType::kF8E5M2) {
+    zip<1>(U32{}, codes, out[0], out[1]);
+  } else if constexpr (kType == DType::kS8) {
+    zip<1>(U32(_mm256_abs_epi8(__m256i(codes))), codes & 0x80808080, out[0], out[1]);
+  } else {
+    zip<1>(codes, U32((Vector<uint8_t>(codes) + 1) & 0x80), out[0], out[1]);
+    out[0] = e4m3_halves(out[0]);
+    out[1] = e4m3_halves(out[1]);
+  }
 }
 
 template <DType kType>
@@ -109,19 +121,30 @@ JAXCOLL_INLINE void stash(const std::byte* in, std::byte* out) {
     store(out, load_halves<kType>(in));
   } else {
     static_assert(kCount == 4);
-    const auto x = load<Vector<uint8_t>>(in);
-    U32 low;
-    U32 high;
-    if constexpr (kType == DType::kF8E5M2) {
-      zip<1>(U32{}, U32(x), low, high);
-    } else {
-      zip<1>(U32(x), U32((x + 1) & 0x80), low, high);
-      low = e4m3_halves(low);
-      high = e4m3_halves(high);
-    }
-    store(out, low);
-    store(out + kVectorBytes, high);
+    U32 halves[2];
+    to_halves<kType>(load<U32>(in), halves);
+    store(out, halves[0]);
+    store(out + kVectorBytes, halves[1]);
   }
+}
+
+template <DType kType>
+JAXCOLL_INLINE void pair_rows(const std::byte* first, const std::byte* second, std::byte* out) {
+  const std::byte* const rows[] = {first, second};
+  U32 halves[2];
+  if constexpr (kType == DType::kF16) {
+    halves[0] = load_blocks(rows, 1, 0);
+    halves[1] = load_blocks(rows, 1, 16);
+  } else {
+    to_halves<kType>(load_blocks(rows, 1, 0), halves);
+  }
+  store(out, halves[0]);
+  store(out + kVectorBytes, halves[1]);
+}
+
+JAXCOLL_INLINE void decode_paired(const std::byte* pair, int64_t row, F32 (&out)[2]) {
+  out[0] = decode_8<DType::kF16>(pair + row * 16);
+  out[1] = decode_8<DType::kF16>(pair + row * 16 + kVectorBytes);
 }
 
 template <int kCount>

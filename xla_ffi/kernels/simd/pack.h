@@ -67,20 +67,51 @@ void panels_to_f32(const Panels& panels, const float* factors) {
   });
 }
 
-// 8-bit elements become f16, and wider ones stay as they are.
+template <DType kType>
+JAXCOLL_INLINE void to_compact(const std::byte* first, const std::byte* second, std::byte* out) {
+  if constexpr (kCompact<kType> == DType::kF16) {
+    pair_rows<kType>(first, second, out);
+  } else {
+    __builtin_memcpy(out, first, kPanel * kSize<kType>);
+    __builtin_memcpy(out + kPanel * kSize<kType>, second, kPanel * kSize<kType>);
+  }
+}
+
+// Goes along two rows at a time, so that it visits each page once and writes whole lines.
 template <DType kType>
 void panels_to_compact(const Panels& panels) {
-  constexpr int64_t kBytes = kSize<kType>;
-  visit_panels<kBytes, kBytes == 1 ? 2 : kBytes>(
-      panels, [](const std::byte* in, std::byte* out, int64_t /*j*/) {
-        if constexpr (kBytes == 1) {
-          store(out, load_halves<kType>(in));
-        } else {
-          JAXCOLL_UNROLL
-          for (int64_t at = 0; at < kPanel * kBytes; at += kVectorBytes)
-            store(out + at, load<U32>(in + at));
-        }
-      });
+  constexpr int64_t kIn = kPanel * kSize<kType>;
+  constexpr int64_t kOut = kPanel * kSize<kCompact<kType>>;
+  constexpr int64_t kRowsAhead = 6;  // a cache set holds eight
+  const Panels p = panels;           // a copy cannot alias the stores
+  int64_t k = 0;
+  if (p.count == 1) {  // as after a transpose
+#pragma GCC unroll 4
+    for (; k < (p.depth & -2); k += 2) {
+      const std::byte* const in = p.in + k * p.row_stride;
+      to_compact<kType>(in, in + p.row_stride, p.out + k * kOut);
+    }
+  }
+  for (; k < p.depth; k += 2) {
+    const std::byte* first = p.in + k * p.row_stride;
+    const std::byte* second = p.in + lesser(k + 1, p.depth - 1) * p.row_stride;
+    std::byte* out = p.out + k * kOut;
+    int64_t left = p.count;
+    for (; left >= 4; left -= 4) {
+      prefetch(first, kRowsAhead * p.row_stride);
+      prefetch(second, kRowsAhead * p.row_stride);
+      JAXCOLL_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        to_compact<kType>(first + j * kIn, second + j * kIn, out);
+        out += p.panel_stride;
+      }
+      first += 4 * kIn;
+      second += 4 * kIn;
+    }
+    for (int64_t j = 0; j < left; ++j) {
+      to_compact<kType>(first + j * kIn, second + j * kIn, out + j * p.panel_stride);
+    }
+  }
 }
 
 // Transposes 16 bytes from each of a panel's rows. Each round of zips rotates the bits of an
@@ -128,6 +159,14 @@ void transpose(const std::byte* in, int64_t stride, int64_t columns, int64_t dep
   for (int64_t next = 0; next < length; next += 16) {
     const int64_t at = lesser(next, length - 16);
     transpose_block<kBytes>(rows, at, out + at * kPanel);
+  }
+}
+
+inline void deal(const float* values, int64_t count, int64_t rows, float* out) {
+  for (int64_t k = 0; k < count; k += kTileStep) {
+    for (int64_t i = 0; i < kTileStep; i += kLanes) {
+      store(out + k * rows + i, load<F32>(values + k + i));
+    }
   }
 }
 

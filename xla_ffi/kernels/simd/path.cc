@@ -13,19 +13,19 @@ namespace {
 static_assert(kPanel <= kMaxPanel);
 
 template <DType kType>
-constexpr ByRows<Tiles> kTiles = {multiply_tiles<kType, 1>, multiply_tiles<kType, 2>,
-                                  multiply_tiles<kType, 3>, multiply_tiles<kType, 4>,
-                                  multiply_tiles<kType, 5>, multiply_tiles<kType, 6>};
+constexpr ByRows<Tiles&> kTiles = {multiply_tiles<kType, 1>, multiply_tiles<kType, 2>,
+                                   multiply_tiles<kType, 3>, multiply_tiles<kType, 4>,
+                                   multiply_tiles<kType, 5>, multiply_tiles<kType, 6>};
 
 template <DType kType>
-constexpr ByRows<Strips> kStrips = {multiply_strips<kType, 1>, multiply_strips<kType, 2>,
-                                    multiply_strips<kType, 3>, multiply_strips<kType, 4>,
-                                    multiply_strips<kType, 5>, multiply_strips<kType, 6>};
+constexpr ByRows<const Strips&> kStrips = {multiply_strips<kType, 1>, multiply_strips<kType, 2>,
+                                           multiply_strips<kType, 3>, multiply_strips<kType, 4>,
+                                           multiply_strips<kType, 5>, multiply_strips<kType, 6>};
 
 template <DType kType>
-constexpr ByRows<Dots> kDots = {multiply_dots<kType, 1>, multiply_dots<kType, 2>,
-                                multiply_dots<kType, 3>, multiply_dots<kType, 4>,
-                                multiply_dots<kType, 5>, multiply_dots<kType, 6>};
+constexpr ByRows<const Dots&> kDots = {multiply_dots<kType, 1>, multiply_dots<kType, 2>,
+                                       multiply_dots<kType, 3>, multiply_dots<kType, 4>,
+                                       multiply_dots<kType, 5>, multiply_dots<kType, 6>};
 
 template <DType kType>
 constexpr Decoder kDecoder = {
@@ -34,8 +34,10 @@ constexpr Decoder kDecoder = {
     .to_f32 = panels_to_f32<kType>,
     .compact_gain = kHalfGain<kType>,
     .to_compact = panels_to_compact<kType>,
-    .compact_tiles = kTiles < kSize<kType> == 1 ? DType::kF16 : kType >
-    , .streamed_gain = kGain<kType>, .strips = kStrips<kType>, .dots = kDots<kType>,
+    .compact_tiles = kTiles<kCompact<kType>>,
+    .streamed_gain = kGain<kType>,
+    .strips = kStrips<kType>,
+    .dots = kDots<kType>,
 };
 
 const Decoder& decoder(DType type) {
@@ -65,6 +67,7 @@ constinit const Path kPath = {
     .decoder = decoder,
     .f32_tiles = kTiles<DType::kF32>,
     .amplify = amplify,
+    .deal = deal,
     .reduce = reduce,
     .finish = finish,
 };

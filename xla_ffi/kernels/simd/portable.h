@@ -129,6 +129,17 @@ JAXCOLL_INLINE void unstash(const std::byte* in, F32 (&out)[kCount]) {
   decode<DType::kF16>(in, out);
 }
 
+// The same for two rows of a panel, which may be f16 already. Each is a vector's worth in `out`.
+template <DType kType>
+JAXCOLL_INLINE void pair_rows(const std::byte* first, const std::byte* second, std::byte* out) {
+  store(out, load_halves<kType>(first));
+  store(out + kVectorBytes, load_halves<kType>(second));
+}
+
+JAXCOLL_INLINE void decode_paired(const std::byte* pair, int64_t row, F32 (&out)[2]) {
+  decode<DType::kF16>(pair + row * kVectorBytes, out);
+}
+
 // Stores lanes that each fit into kBytes.
 template <int64_t kBytes>
 JAXCOLL_INLINE void store_codes(std::byte* out, U32 first, U32 second) {

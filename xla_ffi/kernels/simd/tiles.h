@@ -28,71 +28,100 @@ JAXCOLL_INLINE void clear(F32 (&sums)[kRows][kWidth]) {
   }
 }
 
+// `a` and `panel` point to the start of a step, and `i` counts from there.
 template <DType kType, int kRows>
-JAXCOLL_INLINE void tile_step(const float* a, const std::byte* panel, F32 (&sums)[kRows][2]) {
+JAXCOLL_INLINE void add_row(const float* a, const std::byte* panel, uint64_t i,
+                            F32 (&sums)[kRows][2]) {
+  constexpr int64_t kRowBytes = kPanel * kSize<kType>;
   F32 b[2];
-  decode<kType>(panel, b);
-  add_outer(a, kPackedStride, b, 0, sums);
+  if constexpr (kType == DType::kF16) {
+    decode_paired(panel + i / 2 * 2 * kRowBytes, i % 2, b);
+  } else {
+    decode<kType>(panel + i * kRowBytes, b);
+  }
+  add_outer(a + i, kTileStep, b, 0, sums);
 }
 
+// out = in + sums * factors
 template <DType kType, int kRows>
-JAXCOLL_INLINE void store_tile(const F32 (&sums)[kRows][2], const float* factors, bool accumulate,
-                               float* c, int64_t c_stride) {
-  F32 factor[2] = {splat(1), splat(1)};
-  if constexpr (kType != DType::kF32)
+JAXCOLL_INLINE void add_tile(const F32 (&sums)[kRows][2], const float* factors, const float* in,
+                             float* out, int64_t out_stride) {
+  F32 factor[2] = {};
+  if constexpr (kType != DType::kF32) {
     decode<DType::kF32>(reinterpret_cast<const std::byte*>(factors), factor);
+  }
   JAXCOLL_UNROLL
-  for (int i = 0; i < kRows; ++i, c += c_stride) {
+  for (int i = 0; i < kRows; ++i) {
     JAXCOLL_UNROLL
     for (int v = 0; v < 2; ++v) {
-      const F32 old = accumulate ? load<F32>(c + v * kLanes) : F32{};
-      store(c + v * kLanes,
+      const F32 old = load<F32>(in + i * kPanel + v * kLanes);
+      store(out + v * kLanes,
             kType == DType::kF32 ? sums[i][v] + old : mul_add(sums[i][v], factor[v], old));
     }
+    out += out_stride;
   }
 }
 
+JAXCOLL_INLINE void fetch(uintptr_t address, int64_t lines) {
+  prefetch(address);
+  if (__builtin_expect(lines == 1, 1)) return;
+  prefetch(address + kCacheLine);
+  if (lines == 2) return;
+  prefetch(address + 2 * kCacheLine);
+  prefetch(address + 3 * kCacheLine);
+}
+
+alignas(kCacheLine) inline constexpr float kZeroTile[kTileRows * kPanel] = {};
+
 template <DType kType, int kRows>
-void multiply_tiles(const Tiles& t) {
+void multiply_tiles(Tiles& work) {
   constexpr int64_t kRowBytes = kPanel * kSize<kType>;
-  const auto fetch = [base = t.ahead.base](int64_t offset) {
-    prefetch(base + offset);
-    prefetch(base + offset + kCacheLine);
-  };
+  const Tiles t = work;  // a copy cannot alias the stores
+  // A block's lines share a few cache sets, so fetching them any faster stalls the loop.
   const int64_t* line = t.ahead.offsets;
+  const int64_t* const last_line = line + t.ahead.count;
   for (int64_t j = 0; j < t.panel_count; ++j) {
-    float* const c = t.c + j * kPanel;
+    float* const own = t.sums + j * kRows * kPanel;
+    const float* in = t.is_first ? kZeroTile : own;
     JAXCOLL_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      if (j == 0) prefetch(c + i * t.c_stride, 0);
-      prefetch(c + i * t.c_stride, kPanel * sizeof(float) - 1);
+    for (int i = 0; i < kRows; ++i) prefetch(in + i * kPanel, 0);
+    for (int i = 0; j < t.final_panels && i < kRows; ++i) {
+      prefetch(t.c + i * t.c_stride + j * kPanel, kPanel * sizeof(float) - 1);
     }
-    const float* a = t.a;
     const std::byte* panel = t.panels + j * t.panel_stride;
-    const int64_t* const last_line =
-        t.ahead.offsets + lesser(t.ahead.count, (j + 1) * t.ahead.share);
-    for (int64_t s = 0; s < t.segment_count; ++s) {
-      const Segment& segment = t.segments[s];
-      const float* const end = a + segment.depth;
+    const float* a = t.a;
+    int64_t i = 0;  // not zero if a segment has ended within a step
+    for (const Segment* segment = t.segments; segment != t.segments + t.segment_count; ++segment) {
       F32 sums[kRows][2];
       clear(sums);
-      for (const float* whole = end - segment.depth % 4; a != whole;
-           a += 4, panel += 4 * kRowBytes) {
-        if (line != last_line) fetch(*line++);
-        JAXCOLL_UNROLL
-        for (int k = 0; k < 4; ++k) tile_step<kType>(a + k, panel + k * kRowBytes, sums);
+      for (int64_t left = segment->depth;; --left) {
+        if (__builtin_expect(i == 0 && left >= kTileStep, 1)) {
+          const std::byte* const end = panel + (left & -kTileStep) * kRowBytes;
+          left &= kTileStep - 1;
+          do {
+            if (line != last_line) fetch(t.ahead.base + *line++, t.ahead.lines);
+            JAXCOLL_UNROLL
+            for (int k = 0; k < kTileStep; ++k) add_row<kType>(a, panel, k, sums);
+            a += kRows * kTileStep;
+            panel += kTileStep * kRowBytes;
+          } while (panel != end);
+        }
+        if (__builtin_expect(left == 0, 1)) break;
+        add_row<kType>(a, panel, i, sums);
+        if (++i < kTileStep) continue;
+        i = 0;
+        a += kRows * kTileStep;
+        panel += kTileStep * kRowBytes;
       }
-      for (; a != end; ++a, panel += kRowBytes) tile_step<kType>(a, panel, sums);
-      const float* factors =
-          kType == DType::kF32 ? nullptr : segment.factors + t.first_factor + j * kPanel;
-      if (t.accumulate || s > 0) {
-        store_tile<kType>(sums, factors, true, c, t.c_stride);
-      } else {
-        store_tile<kType>(sums, factors, false, c, t.c_stride);
-      }
+      const float* const factors = kType == DType::kF32 ? nullptr : segment->factors + j * kPanel;
+      const bool is_final = j < t.final_panels && segment + 1 == t.segments + t.segment_count;
+      add_tile<kType>(sums, factors, in, is_final ? t.c + j * kPanel : own,
+                      is_final ? t.c_stride : kPanel);
+      in = own;
     }
-    for (; line != last_line; ++line) fetch(*line);
   }
+  work.ahead.offsets = line;
+  work.ahead.count = last_line - line;
 }
 
 }  // namespace jaxcoll::kernels::JAXCOLL_PATH

@@ -51,6 +51,10 @@ inline constexpr int64_t kSize = size_of(kType);
 template <DType kType>
 inline constexpr bool kIsFp8 = kType == DType::kF8E4M3FN || kType == DType::kF8E5M2;
 
+// What compact panels hold.
+template <DType kType>
+inline constexpr DType kCompact = size_of(kType) == 1 ? DType::kF16 : kType;
+
 // Moved into an f16's fields, an e4m3fn code has the wrong exponent bias.
 template <DType kType>
 inline constexpr float kGain = kType == DType::kF8E4M3FN ? 256 : 1;
