@@ -20,11 +20,6 @@ struct WeightBlock {
   Prefetch next;  // all of the block that follows, which may lie outside `b`
 };
 
-// The distance in bytes between the rows of `b` as it is stored.
-inline int64_t weight_stride(const Gemm& p) {
-  return (p.transpose_b ? p.k : p.n) * element_size(p.b);
-}
-
 // The order in which a task visits its blocks: by stretch, then by column, then along the stretch.
 class BlockWalk {
  public:

@@ -43,6 +43,11 @@ inline Range piece(int64_t length, int64_t unit, int64_t parts, int64_t index) {
 inline int64_t element_size(const Operand& x) { return static_cast<int64_t>(size_of(x.type)); }
 inline const std::byte* bytes(const Operand& x) { return static_cast<const std::byte*>(x.data); }
 
+// The distance in bytes between the rows of `b` as it is stored.
+inline int64_t weight_stride(const Gemm& p) {
+  return (p.transpose_b ? p.k : p.n) * element_size(p.b);
+}
+
 // Whether `b` may be multiplied first and scaled afterwards. An 8-bit type's range is narrow enough
 // for that, provided that Path::amplify accepts `a`.
 inline bool can_scale_sums(const Operand& b) { return !b.scale.values || element_size(b) == 1; }

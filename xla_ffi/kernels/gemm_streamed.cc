@@ -18,14 +18,19 @@ struct Streamed {
 
 int64_t strip_width(const Path& path, int64_t m) { return strip_vectors(m) * path.lanes; }
 
+// A cache set holds eight rows, and narrow strips visit each line many times. Wide types are bound
+// by memory, which is faster with fewer streams.
+int64_t strip_depth(int64_t stride, int64_t size, int64_t strip_bytes) {
+  const bool crowded = stride % 4096 == 0 || (strip_bytes < 32 && shares_cache_sets(stride));
+  return crowded || (size > 1 && stride > 4096) ? 8 : kMaxStripDepth;
+}
+
 // (k, n) weights: a few rows of `b` at a time, so that each is read in long stretches.
 void sweep_strips(const Streamed& s, Range columns) {
   const Gemm& p = s.problem;
   const int64_t size = element_size(p.b);
   const int64_t width = strip_width(s.path, p.m);
-  // Narrow strips visit a cache line many times, and only eight rows fit when they share a set.
-  const bool crowded = width * size < 32 && shares_cache_sets(p.n * size);
-  const int64_t depth = crowded ? 8 : kMaxStripDepth;
+  const int64_t depth = strip_depth(weight_stride(p), size, width * size);
   // A ragged last strip reaches back over columns that are already done, into sums of its own.
   const int64_t whole = columns.size() / width * width;
   const Range read = {std::min(columns.begin, columns.end - width), columns.end};
@@ -42,10 +47,10 @@ void sweep_strips(const Streamed& s, Range columns) {
   const int64_t step = s.tiles.size() == 1 ? whole : 128;
   Strips work = {};
   work.a_stride = s.a_stride;
-  work.b_stride = p.n * size;
+  work.b_stride = weight_stride(p);
   work.sums_stride = stride;
-  // Short rows share pages, which hides them from the hardware prefetcher: fetch the next rows.
-  work.ahead = work.b_stride <= 1024 ? depth * work.b_stride : 128;
+  // The next rows, but a little further on, where they fall into other cache sets.
+  work.ahead = depth * work.b_stride + 4 * kCacheLine;
   for (int64_t k = 0; k < p.k;) {
     for (const Run& run : cut_runs(p.b.scale, {k, std::min(k + depth, p.k)}, room)) {
       if (!factors || run.inner != inner) {
@@ -91,7 +96,7 @@ void sweep_dots(const Streamed& s, Range columns) {
   const int64_t step = s.tiles.size() == 1 ? columns.size() : 6;
   Dots work = {};
   work.a_stride = s.a_stride;
-  work.b_stride = p.k * element_size(p.b);
+  work.b_stride = weight_stride(p);
   work.scales = scale.values ? scale.values : scales_of(scale, 0);
   work.c_stride = p.n;
   work.ahead = (element_size(p.b) == 1 ? 8 : 4) * work.b_stride;
