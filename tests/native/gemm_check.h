@@ -172,9 +172,10 @@ inline void test_scale_maps(bool k_major) {
 
 // Each crosses the edges of the cache blocks, and is large enough to be shared.
 inline void test_blocks_and_teams(bool k_major) {
-  constexpr int64_t kShapes[][3] = {
-      {1, 8301, 195},  {2, 301, 4203},  {4, 4133, 193}, {7, 9001, 131},  {9, 4133, 131},
-      {17, 4096, 131}, {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19}, {257, 17, 2113}};
+  constexpr int64_t kShapes[][3] = {{1, 8301, 195},  {2, 301, 4203}, {4, 4133, 193},
+                                    {7, 9001, 131},  {9, 4133, 131}, {17, 4096, 131},
+                                    {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19},
+                                    {257, 17, 2113}, {3, 37, 22003}};
   for (const auto& [m, k, n] : kShapes) {
     for (const Format& format : {kE4M3, m % 2 ? kF32 : kBF16}) {
       const Blocks blocks = format.size() == 1 ? Blocks{1, m % 3 ? 32 : 96} : kUnscaled;

@@ -16,21 +16,25 @@ struct Streamed {
   std::span<const Range> tiles;  // of rows; with two, both have more than two rows
 };
 
-int64_t strip_width(const Path& path, int64_t m) { return strip_vectors(m) * path.lanes; }
+int64_t strip_width(const Path& path, const Gemm& p) {
+  return strip_vectors(element_size(p.b), p.m) * path.lanes;
+}
 
-// A cache set holds eight rows, and narrow strips visit each line many times. Wide types are bound
-// by memory, which is faster with fewer streams.
-int64_t strip_depth(int64_t stride, int64_t size, int64_t strip_bytes) {
-  const bool crowded = stride % 4096 == 0 || (strip_bytes < 32 && shares_cache_sets(stride));
-  return crowded || (size > 1 && stride > 4096) ? 8 : kMaxStripDepth;
+constexpr int64_t kMaxStripDepth = 128;
+
+// Wide types read all of these rows side by side. A cache set holds eight, and memory is faster
+// with fewer streams.
+int64_t strip_depth(const Gemm& p) {
+  if (element_size(p.b) == 1) return kMaxStripDepth;
+  return weight_stride(p) >= 4096 ? 8 : 16;
 }
 
 // (k, n) weights: a few rows of `b` at a time, so that each is read in long stretches.
 void sweep_strips(const Streamed& s, Range columns) {
   const Gemm& p = s.problem;
   const int64_t size = element_size(p.b);
-  const int64_t width = strip_width(s.path, p.m);
-  const int64_t depth = strip_depth(weight_stride(p), size, width * size);
+  const int64_t width = strip_width(s.path, p);
+  const int64_t depth = strip_depth(p);
   // A ragged last strip reaches back over columns that are already done, into sums of its own.
   const int64_t whole = columns.size() / width * width;
   const Range read = {std::min(columns.begin, columns.end - width), columns.end};
@@ -49,8 +53,10 @@ void sweep_strips(const Streamed& s, Range columns) {
   work.a_stride = s.a_stride;
   work.b_stride = weight_stride(p);
   work.sums_stride = stride;
-  // The next rows, but a little further on, where they fall into other cache sets.
-  work.ahead = depth * work.b_stride + 4 * kCacheLine;
+  const int64_t partials = size == 1 ? p.m * std::max(whole, width) : 0;
+  const Scratch<float> partial(partials);
+  std::fill_n(partial.data(), partials, 0.0f);
+  work.partial = partial.data();
   for (int64_t k = 0; k < p.k;) {
     for (const Run& run : cut_runs(p.b.scale, {k, std::min(k + depth, p.k)}, room)) {
       if (!factors || run.inner != inner) {
@@ -122,13 +128,13 @@ void sweep_dots(const Streamed& s, Range columns) {
 // With more rows, it is faster to pack `b`. f32 is costly to pack and free to read twice.
 int64_t max_rows(const Gemm& p) {
   if (p.b.type == DType::kF32) return 10;
-  return element_size(p.b) == 1 && !p.transpose_b ? 4 : kTileRows;
+  return element_size(p.b) == 1 && !p.transpose_b ? kMaxByteStripRows : kTileRows;
 }
 
 bool suits(const Path& path, const Gemm& p) {
   if (p.m > max_rows(p) || p.m * p.k > kMaxDecodedA || !can_scale_sums(p.b)) return false;
   const Scale& scale = p.b.scale;
-  if (!p.transpose_b) return p.n >= strip_width(path, p.m);
+  if (!p.transpose_b) return p.n >= strip_width(path, p);
   // The last step of a run reaches back by up to a panel.
   if (p.k < kMaxPanel) return false;
   return !scale.values || !scale.inner ||
@@ -152,8 +158,8 @@ bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team) {
   const size_t tile_count = half < problem.m ? 2 : 1;
   const Streamed s = {path, problem, decoder, a.data(), stride, {tiles, tile_count}};
   const int64_t workers = useful_workers(problem, team);
-  // Strips keep their sums in the L2 cache.
-  const int64_t max_strip_columns = problem.m <= 2 ? 8192 : 4096;
+  // Strips keep their sums in the L2 cache. Parts of rows are slower to read than whole ones.
+  const int64_t max_strip_columns = 65536 / problem.m;
   const int64_t max_columns = problem.transpose_b ? problem.n : max_strip_columns;
   const int64_t tasks = std::min(round_up(ceil_div(problem.n, max_columns), workers),
                                  ceil_div(problem.n, kColumnUnit));

@@ -12,7 +12,6 @@ inline constexpr int64_t kCacheLine = 64;
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kMaxPanel = 16;       // no path's panels are wider
 inline constexpr int64_t kMaxDepth = 512;      // of Tiles
-inline constexpr int64_t kMaxStripDepth = 16;  // of Strips
 inline constexpr int64_t kMaxDotDepth = 4096;  // of Dots
 // A tile's rows of `a` take turns in steps of this many elements. That makes them one stream, at
 // offsets short enough for the instruction cache.
@@ -63,11 +62,11 @@ struct Strips {
   const std::byte* b;
   int64_t b_stride;  // in bytes
   int64_t depth;
-  int64_t count;         // of adjacent strips, each strip_vectors(rows) wide
+  int64_t count;         // of adjacent strips, each strip_vectors() wide
   const float* factors;  // one for each column
   float* sums;
   int64_t sums_stride;
-  int64_t ahead;  // bytes from each load to the line that it prefetches
+  float* partial;  // for 8-bit types: as many zeros as there are sums, before and after
 };
 
 // c (+)= a @ (b * scale).T over [begin, end of the last run), for an (n, k) weight that is decoded
@@ -100,7 +99,11 @@ struct Panels {
 };
 
 // Narrow tiles need more columns to have enough independent sums.
-constexpr int strip_vectors(int64_t rows) { return rows == 1 ? 8 : rows == 2 ? 4 : 2; }
+constexpr int strip_vectors(int64_t element_size, int64_t rows) {
+  return element_size == 1 || rows == 1 ? 8 : rows == 2 ? 4 : 2;
+}
+
+inline constexpr int64_t kMaxByteStripRows = 4;
 
 // One loop for each number of rows.
 template <class Work>

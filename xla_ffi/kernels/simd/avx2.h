@@ -59,16 +59,6 @@ JAXCOLL_INLINE U32 e4m3_halves(U32 pairs) {
   return U32(_mm256_maddubs_epi16(_mm256_set1_epi8(-128), __m256i(pairs)));
 }
 
-template <DType kType>
-JAXCOLL_INLINE U32 load_halves(const std::byte* in) {
-  const __m256i twice = _mm256_setr_epi8(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 8, 9, 9,
-                                         10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15);
-  const auto x =
-      Vector<uint16_t>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(in)), twice));
-  if constexpr (kType == DType::kF8E5M2) return U32(x & 0xff00);
-  return e4m3_halves(U32((x + 0x100) & 0x80ff));
-}
-
 // The first 8 codes of each 16-byte block go to out[0], and the others to out[1].
 template <DType kType>
 JAXCOLL_INLINE void to_halves(U32 codes, U32 (&out)[2]) {
@@ -106,7 +96,11 @@ template <DType kType, int kCount>
 JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
   if constexpr (kType == DType::kF8E4M3FN) {
     static_assert(kCount == 2);
-    const auto halves = __m256i(load_halves<kType>(in));
+    const __m256i twice = _mm256_setr_epi8(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 8, 9,
+                                           9, 10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15);
+    const auto x =
+        Vector<uint16_t>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(in)), twice));
+    const auto halves = __m256i(e4m3_halves(U32((x + 0x100) & 0x80ff)));
     out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
   } else {
@@ -115,17 +109,17 @@ JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
   }
 }
 
-template <DType kType, int kCount>
+template <DType kType>
 JAXCOLL_INLINE void stash(const std::byte* in, std::byte* out) {
-  if constexpr (kCount == 2) {
-    store(out, load_halves<kType>(in));
-  } else {
-    static_assert(kCount == 4);
-    U32 halves[2];
-    to_halves<kType>(load<U32>(in), halves);
-    store(out, halves[0]);
-    store(out + kVectorBytes, halves[1]);
-  }
+  U32 halves[2];
+  to_halves<kType>(load<U32>(in), halves);
+  store(out, halves[0]);
+  store(out + kVectorBytes, halves[1]);
+}
+
+// zip works within 16-byte blocks, which swaps the middle two of four.
+JAXCOLL_INLINE F32 unstash(const std::byte* in, int v) {
+  return decode_8<DType::kF16>(in + (v % 2 * 2 + v / 2) * 16);
 }
 
 template <DType kType>
@@ -145,16 +139,6 @@ JAXCOLL_INLINE void pair_rows(const std::byte* first, const std::byte* second, s
 JAXCOLL_INLINE void decode_paired(const std::byte* pair, int64_t row, F32 (&out)[2]) {
   out[0] = decode_8<DType::kF16>(pair + row * 16);
   out[1] = decode_8<DType::kF16>(pair + row * 16 + kVectorBytes);
-}
-
-template <int kCount>
-JAXCOLL_INLINE void unstash(const std::byte* in, F32 (&out)[kCount]) {
-  JAXCOLL_UNROLL
-  for (int v = 0; v < kCount; ++v) {
-    // zip works within 16-byte blocks, which swaps the middle two of four.
-    const int64_t place = kCount == 4 ? v % 2 * 2 + v / 2 : v;
-    out[v] = decode_8<DType::kF16>(in + place * 16);
-  }
 }
 
 template <int64_t kBytes>

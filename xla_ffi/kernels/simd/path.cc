@@ -5,6 +5,7 @@
 #include "kernels/simd/fold.h"
 #include "kernels/simd/pack.h"
 #include "kernels/simd/stream.h"
+#include "kernels/simd/strips.h"
 #include "kernels/simd/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
@@ -18,9 +19,16 @@ constexpr ByRows<Tiles&> kTiles = {multiply_tiles<kType, 1>, multiply_tiles<kTyp
                                    multiply_tiles<kType, 5>, multiply_tiles<kType, 6>};
 
 template <DType kType>
-constexpr ByRows<const Strips&> kStrips = {multiply_strips<kType, 1>, multiply_strips<kType, 2>,
-                                           multiply_strips<kType, 3>, multiply_strips<kType, 4>,
-                                           multiply_strips<kType, 5>, multiply_strips<kType, 6>};
+constexpr ByRows<const Strips&> strips() {
+  if constexpr (kSize<kType> == 1) {
+    static_assert(kMaxByteStripRows == 4);
+    return {multiply_byte_strips<kType, 1>, multiply_byte_strips<kType, 2>,
+            multiply_byte_strips<kType, 3>, multiply_byte_strips<kType, 4>};
+  } else {
+    return {multiply_strips<kType, 1>, multiply_strips<kType, 2>, multiply_strips<kType, 3>,
+            multiply_strips<kType, 4>, multiply_strips<kType, 5>, multiply_strips<kType, 6>};
+  }
+}
 
 template <DType kType>
 constexpr ByRows<const Dots&> kDots = {multiply_dots<kType, 1>, multiply_dots<kType, 2>,
@@ -36,7 +44,7 @@ constexpr Decoder kDecoder = {
     .to_compact = panels_to_compact<kType>,
     .compact_tiles = kTiles<kCompact<kType>>,
     .streamed_gain = kGain<kType>,
-    .strips = kStrips<kType>,
+    .strips = strips<kType>(),
     .dots = kDots<kType>,
 };
 

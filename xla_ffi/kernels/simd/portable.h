@@ -116,17 +116,18 @@ JAXCOLL_INLINE void decode(const std::byte* in, F32 (&out)[kCount]) {
   }
 }
 
-// Decodes in two steps: an 8-bit float to f16 in memory, in any order, and from there to f32.
-template <DType kType, int kCount>
+// Decodes four vectors in two steps: an 8-bit float to f16 in memory, in any order, and from there
+// to f32.
+template <DType kType>
 JAXCOLL_INLINE void stash(const std::byte* in, std::byte* out) {
-  JAXCOLL_UNROLL
-  for (int64_t i = 0; i < kCount * kLanes; i += kPanel)
-    store(out + 2 * i, load_halves<kType>(in + i));
+  store(out, load_halves<kType>(in));
+  store(out + kVectorBytes, load_halves<kType>(in + kPanel));
 }
 
-template <int kCount>
-JAXCOLL_INLINE void unstash(const std::byte* in, F32 (&out)[kCount]) {
-  decode<DType::kF16>(in, out);
+JAXCOLL_INLINE F32 unstash(const std::byte* in, int v) {
+  F32 pair[2];
+  decode<DType::kF16>(in + v / 2 * kVectorBytes, pair);
+  return pair[v % 2];
 }
 
 // The same for two rows of a panel, which may be f16 already. Each is a vector's worth in `out`.

@@ -1,4 +1,4 @@
-// The multiply loops that read the weight straight from memory.
+// The loops that read an (n, k) weight straight from memory, and how any weight is read that way.
 //
 // Widening f16 from a register competes with the multiplies, but widening it from memory is free.
 // So the 8-bit floats pass through a stash of f16 in the L1 cache. Each step reads its slot and
@@ -11,13 +11,15 @@
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 
-// Reads kCount vectors of the weight: from `in`, or from a slot that was filled from there.
-template <DType kType, int kCount>
-JAXCOLL_INLINE void read_weight(const std::byte* in, const std::byte* slot, F32 (&out)[kCount]) {
+// The v-th of four vectors of the weight: from `in`, or from a slot that was filled from there.
+template <DType kType>
+JAXCOLL_INLINE F32 read_vector(const std::byte* in, const std::byte* slot, int v) {
   if constexpr (kIsFp8<kType>) {
-    unstash(slot, out);
+    return unstash(slot, v);
   } else {
-    decode<kType>(in, out);
+    F32 pair[2];
+    decode<kType>(in + v / 2 * kPanel * kSize<kType>, pair);
+    return pair[v % 2];
   }
 }
 
@@ -25,53 +27,6 @@ template <int64_t kBytes>
 JAXCOLL_INLINE void prefetch_span(const std::byte* base, int64_t offset) {
   JAXCOLL_UNROLL
   for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, offset + at);
-}
-
-template <DType kType, int kRows>
-void multiply_strips(const Strips& work) {
-  constexpr int kWidth = strip_vectors(kRows);
-  constexpr int kStep = kWidth < 4 ? kWidth : 4;
-  constexpr int64_t kColumns = kWidth * kLanes;
-  constexpr int64_t kBytes = kColumns * kSize<kType>;
-  const Strips s = work;  // a copy cannot alias the stores
-
-  alignas(kCacheLine) std::byte slots[kMaxStripDepth][2 * kColumns];
-  if constexpr (kIsFp8<kType>) {
-    for (int64_t k = 0; k < s.depth; ++k) {
-      for (int64_t j = 0; j < kColumns; j += kStep * kLanes) {
-        stash<kType, kStep>(s.b + k * s.b_stride + j, slots[k] + 2 * j);
-      }
-    }
-  }
-
-  for (int64_t strip = 0; strip < s.count; ++strip) {
-    const std::byte* const now = s.b + strip * kBytes;
-    const std::byte* const next = s.b + lesser(strip + 1, s.count - 1) * kBytes;
-    F32 sums[kRows][kWidth];
-    clear(sums);
-    for (int64_t k = 0; k < s.depth; ++k) {
-      prefetch_span<kBytes>((kIsFp8<kType> ? next : now) + k * s.b_stride, s.ahead);
-      JAXCOLL_UNROLL
-      for (int v = 0; v < kWidth; v += kStep) {
-        const int64_t at = k * s.b_stride + v * kLanes * kSize<kType>;
-        F32 b[kStep];
-        std::byte* const slot = slots[k] + 2 * kLanes * v;
-        read_weight<kType>(now + at, slot, b);
-        add_outer(s.a + k, s.a_stride, b, v, sums);
-        if constexpr (kIsFp8<kType>) stash<kType, kStep>(next + at, slot);
-      }
-    }
-    JAXCOLL_UNROLL
-    for (int v = 0; v < kWidth; ++v) {
-      const int64_t column = strip * kColumns + v * kLanes;
-      const F32 factor = load<F32>(s.factors + column);
-      JAXCOLL_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        float* out = s.sums + i * s.sums_stride + column;
-        store(out, mul_add(sums[i][v], factor, load<F32>(out)));
-      }
-    }
-  }
 }
 
 // Computes the dot products of kRows rows with a few columns at a time.
@@ -104,8 +59,7 @@ class DotGroups {
     int64_t k = d_.begin;
     for (const Run* run = d_.runs; run != d_.runs + d_.run_count; k = run++->end) {
       for (; k + kLength <= run->end; k += kLength) {
-        for (int j = 0; j < kColumns; ++j, slot += 2 * kLength)
-          stash<kType, kStep>(column(j) + k, slot);
+        for (int j = 0; j < kColumns; ++j, slot += 2 * kLength) stash<kType>(column(j) + k, slot);
       }
     }
   }
@@ -116,7 +70,8 @@ class DotGroups {
     const std::byte* const in = from + k * kSize<kType>;
     prefetch_span<kLength * kSize<kType>>(in, d_.ahead);
     F32 b[kStep];
-    read_weight<kType>(in, slot, b);
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kStep; ++v) b[v] = read_vector<kType>(in, slot, v);
     JAXCOLL_UNROLL
     for (int v = 0; v < kStep; ++v) {
       JAXCOLL_UNROLL
@@ -124,7 +79,7 @@ class DotGroups {
         accumulate(sums[i], load<F32>(d_.a + i * d_.a_stride + k + v * kLanes), b[v]);
     }
     if constexpr (kIsFp8<kType>) {
-      stash<kType, kStep>(in, slot);
+      stash<kType>(in, slot);
       slot += 2 * kLength;
     }
   }

@@ -1,0 +1,129 @@
+// The loops that read a (k, n) weight straight from memory.
+#pragma once
+
+#include "kernels/simd/stream.h"
+
+namespace jaxcoll::kernels::JAXCOLL_PATH {
+
+// Loops prefetch their next rows a little further on, where those fall into other cache sets.
+inline constexpr int64_t kPrefetchSkew = 4 * kCacheLine;
+
+// For wide types: a strip's sums stay in registers.
+template <DType kType, int kRows>
+void multiply_strips(const Strips& work) {
+  constexpr int kWidth = strip_vectors(kSize<kType>, kRows);
+  constexpr int kStep = kWidth < 4 ? kWidth : 4;
+  constexpr int64_t kColumns = kWidth * kLanes;
+  constexpr int64_t kBytes = kColumns * kSize<kType>;
+  const Strips s = work;  // a copy cannot alias the stores
+
+  for (int64_t strip = 0; strip < s.count; ++strip) {
+    F32 sums[kRows][kWidth];
+    clear(sums);
+    for (int64_t k = 0; k < s.depth; ++k) {
+      const std::byte* const in = s.b + strip * kBytes + k * s.b_stride;
+      prefetch_span<kBytes>(in, s.depth * s.b_stride + kPrefetchSkew);
+      JAXCOLL_UNROLL
+      for (int v = 0; v < kWidth; v += kStep) {
+        F32 b[kStep];
+        decode<kType>(in + v * kLanes * kSize<kType>, b);
+        add_outer(s.a + k, s.a_stride, b, v, sums);
+      }
+    }
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kWidth; ++v) {
+      const int64_t column = strip * kColumns + v * kLanes;
+      const F32 factor = load<F32>(s.factors + column);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        float* out = s.sums + i * s.sums_stride + column;
+        store(out, mul_add(sums[i][v], factor, load<F32>(out)));
+      }
+    }
+  }
+}
+
+// For 8-bit types, whose decoding leaves no time to broadcast `a` again for each strip. kDepth of
+// its columns stay in registers, and pass over all of s.partial, which is by vector and row.
+template <DType kType, int kRows, int kDepth>
+class BytePass {
+ public:
+  [[gnu::noinline]] static void run(const Strips& s, int64_t first) {
+    F32 a[kDepth][kRows];
+    alignas(kCacheLine) Slots slots[2];
+    const int64_t stride = s.b_stride;
+    const int64_t ahead = kDepth * stride + kPrefetchSkew;
+    const std::byte* in = s.b + first * stride;
+    JAXCOLL_UNROLL
+    for (int k = 0; k < kDepth; ++k) {
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) a[k][i] = splat(s.a[i * s.a_stride + first + k]);
+    }
+    fill(in, stride, slots[0]);
+    float* sums = s.partial;
+    for (const std::byte* const last = in + (s.count - 1) * 2 * kHalf;; in += 2 * kHalf) {
+      JAXCOLL_UNROLL
+      for (int k = 0; k < kDepth; ++k) prefetch(in + k * stride, ahead);
+      fill(in + kHalf, stride, slots[1]);
+      add(a, in, stride, slots[0], sums);
+      if (in != last) fill(in + 2 * kHalf, stride, slots[0]);
+      add(a, in + kHalf, stride, slots[1], sums + kHalf * kRows);
+      sums += 2 * kHalf * kRows;
+      if (in == last) return;
+    }
+  }
+
+ private:
+  static constexpr int kVectors = strip_vectors(1, kRows) / 2;
+  static constexpr int64_t kHalf = kVectors * kLanes;  // of a strip
+  using Slots = std::byte[kDepth][2 * kHalf];
+
+  JAXCOLL_INLINE static void fill(const std::byte* in, int64_t stride, Slots& slots) {
+    if constexpr (kIsFp8<kType>) {
+      JAXCOLL_UNROLL
+      for (int k = 0; k < kDepth; ++k) stash<kType>(in + k * stride, slots[k]);
+      asm volatile("" : "+m"(slots));  // or the compiler keeps them in registers
+    }
+  }
+
+  JAXCOLL_INLINE static void add(const F32 (&a)[kDepth][kRows], const std::byte* in, int64_t stride,
+                                 const Slots& slots, float* out) {
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      F32 sums[kRows];
+      JAXCOLL_UNROLL
+      for (int k = 0; k < kDepth; ++k) {
+        const F32 b = read_vector<kType>(in + k * stride, slots[k], v);
+        JAXCOLL_UNROLL
+        for (int i = 0; i < kRows; ++i) {
+          if (k == 0) sums[i] = mul_add(a[k][i], b, load<F32>(out + (v * kRows + i) * kLanes));
+          if (k > 0) accumulate(sums[i], a[k][i], b);
+        }
+      }
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) store(out + (v * kRows + i) * kLanes, sums[i]);
+    }
+  }
+};
+
+template <DType kType, int kRows>
+void multiply_byte_strips(const Strips& work) {
+  constexpr int kDepth = kRows <= 2 ? 4 : 6 - kRows;
+  const Strips s = work;  // a copy cannot alias the stores
+  int64_t k = 0;
+  for (; k + kDepth <= s.depth; k += kDepth) BytePass<kType, kRows, kDepth>::run(s, k);
+  for (; k < s.depth; ++k) BytePass<kType, kRows, 1>::run(s, k);
+
+  for (int64_t j = 0; j < s.count * strip_vectors(1, kRows) * kLanes; j += kLanes) {
+    const F32 factor = load<F32>(s.factors + j);
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float* const partial = s.partial + j * kRows + i * kLanes;
+      float* const out = s.sums + i * s.sums_stride + j;
+      store(out, mul_add(load<F32>(partial), factor, load<F32>(out)));
+      store(partial, F32{});
+    }
+  }
+}
+
+}  // namespace jaxcoll::kernels::JAXCOLL_PATH
