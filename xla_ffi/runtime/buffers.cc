@@ -4,6 +4,7 @@
 
 #include "runtime/device_state.h"
 #include "runtime/error.h"
+#include "runtime/memory.h"
 #include "runtime/world.h"
 
 namespace jaxcoll {

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "runtime/error.h"
-#include "runtime/segment.h"
+#include "runtime/memory.h"
 
 namespace jaxcoll {
 namespace {

@@ -7,46 +7,15 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
-#include <limits>
-#include <optional>
 #include <system_error>
 
 #include "runtime/error.h"
+#include "runtime/memory.h"
 
 namespace jaxcoll {
 namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
-
-// The number that follows `label` in a file, or the file's first word when there is no label.
-std::optional<size_t> read_number(const std::string& path, const std::string& label = "") {
-  std::ifstream file(path);
-  for (std::string word; word != label && file >> word;) {
-  }
-  size_t value = 0;
-  return file >> value ? std::optional(value) : std::nullopt;
-}
-
-size_t available_memory() {
-  constexpr size_t kUnknown = std::numeric_limits<size_t>::max() / 1024;
-  size_t bytes = read_number("/proc/meminfo", "MemAvailable:").value_or(kUnknown) * 1024;
-  std::string line;
-  for (std::ifstream groups("/proc/self/cgroup"); std::getline(groups, line);) {
-    if (!line.starts_with("0::")) continue;
-    // Any ancestor may hold the limit that counts.
-    for (std::string group = line.substr(3);; group.erase(group.rfind('/'))) {
-      const std::string folder = "/sys/fs/cgroup" + group;
-      if (const auto limit = read_number(folder + "/memory.max")) {
-        const size_t used = read_number(folder + "/memory.stat", "anon").value_or(0) +
-                            read_number(folder + "/memory.stat", "shmem").value_or(0);
-        bytes = std::min(bytes, *limit - std::min(*limit, used));
-      }
-      if (group.find('/') == std::string::npos) break;
-    }
-  }
-  return bytes;
-}
 
 flock whole_file_lock() {
   flock lock{};
@@ -55,13 +24,6 @@ flock whole_file_lock() {
 }
 
 }  // namespace
-
-void require_memory(size_t bytes) {
-  if (bytes < (size_t{16} << 20)) return;  // not worth reading three files for
-  if (const size_t available = available_memory(); bytes > available) {
-    throw Error("out of memory: ", bytes, " bytes are needed and ", available, " are available");
-  }
-}
 
 Segment::Segment(int fd, size_t size) : size_(size), fd_(fd) {
   void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);

@@ -39,7 +39,4 @@ class Segment {
   int fd_;
 };
 
-// Throws if the host, or this process's control group, cannot supply `bytes` more.
-void require_memory(size_t bytes);
-
 }  // namespace jaxcoll
