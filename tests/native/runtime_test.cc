@@ -1,10 +1,13 @@
 // The runtime and the ops under random delays, for the sanitizers to watch.
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "runtime/memory.h"
 #include "runtime_harness.h"
 
 namespace jaxcoll::test {
@@ -106,16 +109,17 @@ void ragged(const Rank& rank) {
   }
 }
 
+Array as_array(std::vector<float>& values, const std::array<int64_t, 2>& dims) {
+  return {bytes_of(values), DType::kF32, "float32", 4, dims};
+}
+
 void matmul(const Rank& rank) {
   const int64_t rows = int64_t{40} * rank.ranks;
   const std::array<int64_t, 2> a_dims{rows, 200}, b_dims{200, 300}, out_dims{40, 300};
   std::vector<float> a(rows * 200, static_cast<float>(rank.index + 1)), b(60000, 2), out(12000);
-  const auto array = [](std::vector<float>& values, const auto& dims) {
-    return Array{bytes_of(values), DType::kF32, "float32", 4, dims};
-  };
   const Matmul product{
-      {array(a, a_dims), {}, {}}, {array(b, b_dims), {}, {}}, false, nullptr, nullptr, 0,
-      array(out, out_dims)};
+      {as_array(a, a_dims), {}, {}}, {as_array(b, b_dims), {}, {}}, false, nullptr, nullptr, 0,
+      as_array(out, out_dims)};
   const Pieces partial{nullptr, 1, 48000, static_cast<size_t>(rank.ranks)};
   rank.run(2, MatmulReduceScatter{product, partial, false, nullptr});
   const auto total = static_cast<float>(200 * rank.ranks * (rank.ranks + 1));
@@ -164,6 +168,47 @@ void one_rank_fails(const Rank& rank) {
   expect(error.value_or("").starts_with("jaxcoll: op on rank 1"), error.value_or("no error"));
 }
 
+// The first rank to see the mismatch may be gone before a slower one has even found its slot.
+void a_rank_fails_once_it_has_met_the_others(const Rank& rank) {
+  const std::array<int64_t, 2> a_dims{rank.ranks, 1}, dims{1, 1};
+  std::vector<float> a(rank.ranks), b(1), out(1);
+  const Matmul product{{as_array(a, a_dims), {}, {}},
+                       {as_array(b, dims), {}, {}},
+                       false,
+                       nullptr,
+                       nullptr,
+                       0,
+                       as_array(out, dims)};
+  const Pieces partial{nullptr, 1, sizeof(float), static_cast<size_t>(rank.ranks)};
+  const int32_t rows = rank.index % 2;
+  const auto error = rank.start(11, MatmulReduceScatter{product, partial, false, &rows}).get();
+  expect(error.value_or("").find("must be equal") != std::string::npos, error.value_or("no error"));
+}
+
+// A host with 1 MiB to spare, whose job has a limit one level above its own group.
+void memory_limits() {
+  std::string root = std::filesystem::temp_directory_path() / "jaxcoll-XXXXXX";
+  expect(mkdtemp(root.data()) != nullptr, "a temporary folder");
+  const auto write = [&root](const std::string& path, const char* text) {
+    std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
+    std::ofstream(root + path) << text;
+  };
+  write("/proc/meminfo", "MemFree: 1 kB\nMemAvailable: 1024 kB\n");
+  write("/sys/fs/cgroup/job/step/memory.max", "max\n");
+  write("/sys/fs/cgroup/job/memory.max", "9000\n");
+  write("/sys/fs/cgroup/job/memory.stat", "anon 1000\nfile 4000\nshmem 200\n");
+  write("/sys/fs/cgroup/memory/job/step/memory.limit_in_bytes", "9223372036854771712\n");
+  write("/sys/fs/cgroup/memory/job/memory.limit_in_bytes", "5000\n");
+  write("/sys/fs/cgroup/memory/job/memory.stat", "rss 1\ntotal_rss 300\ntotal_shmem 40\n");
+  const std::pair<const char*, size_t> cases[] = {
+      {"0::/\n", 1 << 20}, {"0::/job/step\n", 7800}, {"5:cpu:/\n4:memory:/job/step\n0::/\n", 4660}};
+  for (const auto& [groups, wanted] : cases) {
+    write("/proc/self/cgroup", groups);
+    expect(available_memory(root) == wanted, groups);
+  }
+  std::filesystem::remove_all(root);
+}
+
 void run_all(int processes, int devices_each) {
   Job job(processes, devices_each);
   for (const bool direct_reads : {true, false}) {
@@ -172,6 +217,11 @@ void run_all(int processes, int devices_each) {
     settings.timeout = 200;
     for (const auto program : {loops, out_of_order, one_rank_fails, ragged, matmul}) {
       job.launch(program);
+    }
+    settings.timeout = 20;
+    for (int round = 0; round < 40; ++round) {
+      job.launch(a_rank_fails_once_it_has_met_the_others);
+      job.meet();
     }
     const int32_t buffer = job.make_buffer(1024);
     job.launch([buffer](const Rank& rank) { ring(rank, buffer); });
@@ -192,6 +242,7 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "processes") {
     run_all(2, 2);
   } else {
+    jaxcoll::test::memory_limits();
     for (const int devices : {2, 3, 8}) run_all(1, devices);
   }
   std::puts("runtime: all passed");

@@ -297,9 +297,15 @@ void Link::check_deserters() {
 bool Link::ready() { return is_reached() || serve(true) || meeting_.deserter() >= 0; }
 
 Watch::Peer Link::peer(int rank) const {
-  if (rank == group_.rank || meeting_.has_left(rank)) return Peer::kUnneeded;
-  if (goal_ == Goal::kRound && meeting_.has_published(rank, awaited_)) return Peer::kPresent;
-  return Peer::kMissing;
+  if (rank == group_.rank) return Peer::kUnneeded;
+  // A rank also leaves our slot when it fails, so that says nothing while we need its own.
+  if (goal_ == Goal::kClose) return meeting_.has_left(rank) ? Peer::kUnneeded : Peer::kMissing;
+  const auto is_awaited = [rank](const Staged& source) {
+    return source.rank == rank && !source.intake.has_chunk();
+  };
+  const bool is_missing = goal_ == Goal::kRound ? !meeting_.has_published(rank, awaited_)
+                                                : std::ranges::any_of(staged_, is_awaited);
+  return is_missing ? Peer::kMissing : Peer::kPresent;
 }
 
 std::string Link::purpose() const {

@@ -9,6 +9,18 @@
 #include "runtime/error.h"
 
 namespace jaxcoll {
+namespace {
+
+// Goes before and after a write to another process's memory. That process orders our threads' uses
+// of a block that it recycles, but ThreadSanitizer sees only this one.
+void note_ordered_by_peer() {
+#ifdef __SANITIZE_THREAD__
+  static std::atomic<uint64_t> relay{0};
+  ++relay;
+#endif
+}
+
+}  // namespace
 
 void Mailbox::serve(const Process& reader) {
   const uint64_t index = produced - first_chunk;
@@ -16,7 +28,9 @@ void Mailbox::serve(const Process& reader) {
   if (position + bytes > piece_bytes) throw Error("a peer asked for bytes that it was not offered");
   const size_t step = std::min(chunk_bytes, bytes - done);
   std::byte* to = reader.segment.at(lane + index % kLaneDepth * chunk_bytes);
+  note_ordered_by_peer();
   copy(Layout::dense(to, step), 0, piece, position + done, step);
+  note_ordered_by_peer();
   ++produced;
   reader.ring();
 }
@@ -29,11 +43,13 @@ Intake::Intake(Mailbox& mailbox, const Process& owner, uint64_t lane, size_t chu
       chunk_bytes_(chunk_bytes),
       first_(mailbox.allowed),
       chunks_((bytes + chunk_bytes - 1) / chunk_bytes) {
+  note_ordered_by_peer();
   mailbox.lane = lane;
   mailbox.chunk_bytes = chunk_bytes;
   mailbox.position = position;
   mailbox.bytes = bytes;
   mailbox.first_chunk = first_;
+  note_ordered_by_peer();
   allow();
 }
 
