@@ -91,6 +91,10 @@ def frozen_skipping_and_late():
     meet("skipped")
     set_timeout(100)
     check(prepare(distinct(2, 3))(), [distinct(2, 3).sum(0)] * np.ones((2, 1)))
+    if me == 1:
+        with fails_at_run_time("skipped this whole launch"):
+            calls[3]()
+    check(calls[1](), [distinct(2, 50_000).sum(0)] * np.ones((2, 1)))
 
 
 def late_for_a_first_launch():

@@ -80,9 +80,14 @@ Failure timeout(const Call& call) {
       elsewhere = cat("; rank ", rank, " is waiting in ", stall->signature.str());
     }
   }
+  // The rank that missed the launch gets this text too, and cannot tell skipping from being late.
+  const bool may_lag = call.watch().is_collective() && !call.group.is_local;
+  const char* const hint =
+      ". A process that skipped this whole launch gets this error from its next launch of the "
+      "program, and catches up with one more";
   return {cat("timed out after ", settings.timeout.load(), " s (JAXCOLL_TIMEOUT) waiting for ",
               who.empty() ? "its peers" : who, " ", call.watch().purpose(), "; this rank is in ",
-              signature(call), elsewhere)};
+              signature(call), elsewhere, may_lag ? hint : "")};
 }
 
 }  // namespace
