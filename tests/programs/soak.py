@@ -79,6 +79,8 @@ def run(ops):
             wrong = mapped(buf, index * STEPS_IN_A_LAUNCH)
             assert not any(shard.data.any() for shard in wrong.addressable_shards), index
         history.append(usage())
+        if jax.process_index() == 0 and (index + 1) % -(-launches // 10) == 0:
+            print(f"{(index + 1) / launches:.0%} after {time.monotonic() - start:.0f} s")
     warm, last = np.max(history[: launches // 2], axis=0), history[-1]
     print(
         f"{launches * OPS_IN_A_STEP * STEPS_IN_A_LAUNCH} ops on each rank were right, in "
