@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from bench import machine, ranks
+from bench import machine, plain, ranks
 from bench.matmuls import SHAPES, TOLERANCE, Call, Matmul
 from bench.results import Ratio
 from bench.session import Session, speedup
-from jaxcoll import Timing
+from jaxcoll import Comparison, Timing
 
 # The speed-up over the best plain JAX, and the share of the FMA peak.
 TARGETS = dict(zip(SHAPES, [(1.3, 0.8), (1.3, 0.8), (2, None), (3.5, None)], strict=True))
@@ -50,6 +50,16 @@ def _scaled_mm(torch: Any, matmul: Matmul) -> Call:
     return call
 
 
+def _each_form(session: Session, matmul: Matmul, fused: Call) -> None:
+    """With few rows, plain JAX's speed depends much on how it is written."""
+    calls = {str(form): matmul.unfused(form) for form in plain.candidates(*matmul.shape)}
+    times = session.compare({"jaxcoll": fused, **calls})
+    for form in calls:
+        pair = Comparison({"jaxcoll": times["jaxcoll"], "plain JAX": times[form]})
+        case = {"M, K, N": matmul.shape, "form": form}
+        session.record_times("fused-forms", case, pair, speedup(pair, "plain JAX"))
+
+
 def run(session: Session) -> None:
     torch = _import_torch(session)
     for shape in session.pick(SHAPES, check=[(4, 256, 128), (96, 1024, 512)]):
@@ -71,3 +81,5 @@ def run(session: Session) -> None:
         ratios = [over_best_plain(times, over_plain), speedup(times, "FMA peak", of_peak)]
         ratios += [speedup(times, name) for name in ("usual JAX", "torch") if name in times]
         session.record_times("fused", case | {"tuned form": str(form)}, times, *ratios)
+        if shape[0] <= 16:
+            _each_form(session, matmul, calls["jaxcoll"])
