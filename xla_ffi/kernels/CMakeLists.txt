@@ -5,6 +5,9 @@ target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
+# The loops are vectorized and unrolled in the source, so more optimization only adds compile time.
+set(JAXCOLL_LOOP_FLAGS -O2 CACHE STRING "How to optimize the inner loops")
+
 # Compiles the inner loops for one vector path. Further arguments are compiler flags.
 function(jaxcoll_add_vector_path name)
   set(target jaxcoll_kernels_${name})
@@ -14,11 +17,10 @@ function(jaxcoll_add_vector_path name)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   # Contraction would make finish() round differently from one path to the other.
   target_compile_options(${target} PRIVATE -ffp-contract=off ${ARGN})
-  # The loops are vectorized and unrolled in the source, so more optimization only adds compile time.
   if(JAXCOLL_SANITIZE)
     target_compile_options(${target} PRIVATE -Og -fno-sanitize-address-use-after-scope)
   else()
-    target_compile_options(${target} PRIVATE -O2)
+    target_compile_options(${target} PRIVATE ${JAXCOLL_LOOP_FLAGS})
   endif()
   target_sources(jaxcoll_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
