@@ -18,14 +18,13 @@ std::span<const Run> cut_runs(const Scale& scale, Range depth, Run* out) {
 ColumnFactors::ColumnFactors(const Scale& scale, Range all_columns) : scale_(scale) {
   if (!scale.values || !scale.outer || all_columns.size() < 2) return;
   const int64_t* const outer = scale.outer + all_columns.begin;
-  const int64_t step = outer[1] - outer[0];
-  int64_t differences = 0;
-  for (int64_t j = 2; j < all_columns.size(); ++j) differences |= (outer[j] - outer[j - 1]) ^ step;
-  if (differences == 0) step_ = step;
+  int64_t gaps = 0;
+  for (int64_t j = 1; j < all_columns.size(); ++j) gaps |= outer[j] - outer[j - 1] - 1;
+  are_adjacent_ = gaps == 0;
 }
 
 const float* ColumnFactors::at(Range columns, int64_t readable, int64_t inner, float* spare) const {
-  if (step_ == 1 && readable == columns.size()) return scales_of(scale_, columns.begin) + inner;
+  if (are_adjacent_ && readable == columns.size()) return scales_of(scale_, columns.begin) + inner;
   if (!scale_.values || !scale_.outer) {
     std::fill_n(spare, readable, scales_of(scale_, 0)[inner]);
     return spare;

@@ -72,12 +72,9 @@ class ColumnFactors {
   // `readable` factors may be read; those past the columns mean nothing.
   const float* at(Range columns, int64_t readable, int64_t inner, float* spare) const;
 
-  // The distance between the scales of neighbouring columns, or zero if it varies.
-  int64_t step() const { return step_; }
-
  private:
   const Scale& scale_;
-  int64_t step_ = 0;
+  bool are_adjacent_ = false;  // the scales of neighbouring columns
 };
 
 // Decodes and scales a block of `a`.

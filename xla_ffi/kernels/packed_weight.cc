@@ -68,30 +68,14 @@ Tiles PackedWeight::pack(const WeightBlock& block, std::span<const Run> runs, bo
 std::span<const Segment> PackedWeight::make_segments(Range depth, Range columns,
                                                      std::span<const Run> runs) {
   const int64_t readable = round_up(columns.size(), path_.panel);
-  const bool laid_out = transpose_factors(columns, runs);
   int64_t k = depth.begin;
   for (int64_t i = 0; i < std::ssize(runs); ++i) {
     float* const spare = factors_.data() + i * readable;
-    segments_.data()[i] = {
-        runs[i].end - k,
-        laid_out ? spare : column_factors_.at(columns, readable, runs[i].inner, spare)};
+    segments_.data()[i] = {runs[i].end - k,
+                           column_factors_.at(columns, readable, runs[i].inner, spare)};
     k = runs[i].end;
   }
   return {segments_.data(), runs.size()};
-}
-
-// The block scales of an (n, k) weight are usually a dense matrix too, which can be transposed
-// faster than gathered.
-bool PackedWeight::transpose_factors(Range columns, std::span<const Run> runs) {
-  const int64_t step = column_factors_.step();
-  if (runs.size() < 4 || columns.size() > path_.panel || step <= 1) return false;
-  const auto skips = [](const Run& x, const Run& y) { return y.inner != x.inner + 1; };
-  if (std::adjacent_find(runs.begin(), runs.end(), skips) != runs.end()) return false;
-  const float* const first = scales_of(problem_.b.scale, columns.begin) + runs.front().inner;
-  path_.decoder(DType::kF32)
-      .transpose(reinterpret_cast<const std::byte*>(first), step * kFloatBytes, columns.size(),
-                 std::ssize(runs), reinterpret_cast<std::byte*>(factors_.data()));
-  return true;
 }
 
 // Makes one dense, whole panel of undecoded elements.

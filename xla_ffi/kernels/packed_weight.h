@@ -19,7 +19,6 @@ class PackedWeight {
 
  private:
   std::span<const Segment> make_segments(Range depth, Range columns, std::span<const Run> runs);
-  bool transpose_factors(Range columns, std::span<const Run> runs);
   void stage(const std::byte* in, int64_t columns, int64_t depth, std::byte* out) const;
   void decode_scaled(const Panels& panels, std::span<const Segment> segments,
                      int64_t first_factor) const;
