@@ -35,36 +35,31 @@ void decode_row(const std::byte* in, int64_t begin, const Run* runs, int64_t run
   }
 }
 
-// Calls body(in, out, panel) for each row of each panel. The rows of a weight are often a power of
-// two apart, and would evict each other if a cache line were not used up in one visit.
-template <int64_t kInBytes, int64_t kOutBytes, class Body>
-JAXCOLL_INLINE void visit_panels(const Panels p, Body body) {
-  constexpr int64_t kGroup = kCacheLine / (kPanel * kInBytes);
+template <DType kType>
+JAXCOLL_INLINE void row_to_f32(const Panels& p, const float* factors, int64_t j, int64_t k) {
+  const float* const own = factors + j * kPanel;
+  decode_scaled<kType>(p.in + k * p.row_stride + j * kPanel * kSize<kType>, load<F32>(own),
+                       load<F32>(own + kLanes),
+                       p.out + j * p.panel_stride + k * kPanel * kSize<DType::kF32>);
+}
+
+// The rows of a weight are often a power of two apart, and would evict each other if a cache line
+// were not used up in one visit.
+template <DType kType>
+void panels_to_f32(const Panels& panels, const float* factors) {
+  constexpr int64_t kGroup = kCacheLine / (kPanel * kSize<kType>);
+  const Panels p = panels;  // a copy cannot alias the stores
   int64_t j = 0;
   for (; j + kGroup <= p.count; j += kGroup) {
     for (int64_t k = 0; k < p.depth; ++k) {
       JAXCOLL_UNROLL
-      for (int64_t g = 0; g < kGroup; ++g) {
-        body(p.in + k * p.row_stride + (j + g) * kPanel * kInBytes,
-             p.out + (j + g) * p.panel_stride + k * kPanel * kOutBytes, j + g);
-      }
+      for (int64_t g = 0; g < kGroup; ++g) row_to_f32<kType>(p, factors, j + g, k);
     }
   }
   for (; j < p.count; ++j) {
 #pragma GCC unroll 4
-    for (int64_t k = 0; k < p.depth; ++k) {
-      body(p.in + k * p.row_stride + j * kPanel * kInBytes,
-           p.out + j * p.panel_stride + k * kPanel * kOutBytes, j);
-    }
+    for (int64_t k = 0; k < p.depth; ++k) row_to_f32<kType>(p, factors, j, k);
   }
-}
-
-template <DType kType>
-void panels_to_f32(const Panels& panels, const float* factors) {
-  visit_panels<kSize<kType>, 4>(panels, [factors](const std::byte* in, std::byte* out, int64_t j) {
-    const float* own = factors + j * kPanel;
-    decode_scaled<kType>(in, load<F32>(own), load<F32>(own + kLanes), out);
-  });
 }
 
 template <DType kType>
