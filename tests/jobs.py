@@ -1,8 +1,10 @@
 """Runs a function of tests/programs in fresh processes, alone or as a job on loopback."""
 
 import contextlib
+import faulthandler
 import importlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -36,6 +38,13 @@ class Member:
     def output(self):
         return Path(self._log.name).read_text()
 
+    def report(self):
+        """How it ended or, if it has not, where its threads are."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGUSR1)
+            time.sleep(0.5)
+        return f"exit status {self.process.poll()}\n{self.output}"
+
     def await_line(self, text):
         """The first line that has `text`, as soon as there is one."""
         deadline = time.monotonic() + TIMEOUT
@@ -44,13 +53,13 @@ class Member:
             for line in self.output.splitlines():
                 if text in line:
                     return line
-            assert not has_ended and time.monotonic() < deadline, f"no {text!r} in\n{self.output}"  # noqa: PT018
+            assert not has_ended and time.monotonic() < deadline, f"no {text!r}: {self.report()}"  # noqa: PT018
             time.sleep(0.02)
 
     def succeed(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(TIMEOUT)
-        assert self.process.returncode == 0, self.output
+        assert self.process.returncode == 0, self.report()
 
     def close(self):
         self.process.kill()
@@ -82,8 +91,9 @@ def run_program(*arguments, **options):
             {None, 0},
         ):
             time.sleep(0.05)
-        report = "\n".join(f"--- process {i}\n{m.output}" for i, m in enumerate(members))
-        assert all(member.process.returncode == 0 for member in members), report
+        assert all(member.process.returncode == 0 for member in members), "\n".join(
+            f"--- process {index}: {member.report()}" for index, member in enumerate(members)
+        )
 
 
 def _main(index, processes, port, devices, module, function, *arguments):
@@ -103,4 +113,6 @@ def _main(index, processes, port, devices, module, function, *arguments):
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     _main(*sys.argv[1:])

@@ -47,13 +47,14 @@ std::optional<Failure> deadlock(const Call& call, Time since) {
       continue;
     }
     since = std::max(since, stall->since);
-    const bool is_same_call = stall->call == call.group.call;
+    const bool is_same_program = call.site.is_on(stall->roster) &&
+                                 (stall->call != call.group.call || stall->shapes == call.shapes);
     auto order = call.compare_launch(rank, stall->launch.number);
-    if (!order && call.site.is_on(stall->roster) &&
-        (!is_same_call || stall->shapes == call.shapes)) {
-      order = stall->launch.strikes <=> call.launch.strikes;  // the same program, not paired yet
+    if (!order && is_same_program) {
+      order = stall->launch.strikes <=> call.launch.strikes;  // not paired yet
     }
-    if (!order) {
+    // Equal launch numbers prove nothing, since two programs can have one fingerprint.
+    if (!order || (std::is_eq(*order) && !is_same_program)) {
       failure =
           Failure{cat("the ranks run different programs: ", call.describe(call.group.rank),
                       " is in ", signature(call), " but ", call.describe(rank), " is in ",

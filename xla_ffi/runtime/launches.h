@@ -3,7 +3,8 @@
 // XLA's run id is a program's fingerprint plus the number of times that this process has launched
 // it. Fingerprints are usually equal across processes, but differ with the caller's line number,
 // and between a compiled and a cached copy. So far-apart ids are paired when they first meet, and
-// keep that distance from then on.
+// keep that distance from then on. From JAX 0.12.2, programs that differ only in the attributes of
+// custom calls have one fingerprint, and count as one program here.
 #pragma once
 
 #include <compare>
