@@ -126,7 +126,7 @@ inline void check_product(const char* what, const Matrix& a, const Matrix& b, in
 
 inline constexpr Format kOperands[] = {kF32, kBF16, kF16, kE4M3, kE5M2, kS8};
 // One count of rows for each way of multiplying.
-inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 6, 9, 50, 97};
+inline constexpr int64_t kRowCounts[] = {1, 2, 3, 6, 9, 13, 50, 97};
 
 template <class Array>
 auto pick(const Array& options) {

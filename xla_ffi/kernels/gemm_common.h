@@ -96,7 +96,7 @@ void run_tasks(const Team& team, int64_t workers, int64_t tasks, const Body& bod
 // Decodes blocks of both operands into cache-sized scratch. Takes any problem that is not empty.
 void gemm_packed(const Path& path, const Gemm& problem, const Team& team);
 
-// Decodes `b` in registers. False, with `c` untouched, if the problem does not suit that.
+// Decodes `b` as it reads it. False, with `c` untouched, if the problem does not suit that.
 bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team);
 
 }  // namespace jaxcoll::kernels

@@ -1,5 +1,5 @@
-// GEMM for a few rows, where reading the weight is most of the cost. `a` is decoded once; `b` goes
-// from memory to registers, and its scales multiply the sum of each run instead of each element.
+// GEMM for a few rows, where reading the weight is most of the cost. `a` is decoded once; `b` is
+// decoded as it is read, and its scales multiply the sum of each run instead of each element.
 #include "kernels/gemm_common.h"
 
 namespace jaxcoll::kernels {
@@ -13,18 +13,23 @@ struct Streamed {
   const Decoder& decoder;
   const float* a;
   int64_t a_stride;
-  std::span<const Range> tiles;  // of rows; with two, both have more than two rows
+  std::span<const Range> tiles;  // of rows; with two, both have more than two. Slabs make their own
 };
 
 int64_t strip_width(const Path& path, const Gemm& p) {
   return strip_vectors(element_size(p.b), p.m) * path.lanes;
 }
 
+bool uses_slabs(const Gemm& p) {
+  return element_size(p.b) == 1 && !p.transpose_b && p.m >= kMinSlabRows;
+}
+
 constexpr int64_t kMaxStripDepth = 128;
 
-// Wide types read all of these rows side by side. A cache set holds eight, and memory is faster
-// with fewer streams.
+// Slabs and wide types read all of these rows side by side. A cache set holds eight, and memory is
+// faster with fewer streams.
 int64_t strip_depth(const Gemm& p) {
+  if (uses_slabs(p)) return p.m <= 8 ? kMaxSlabDepth / 2 : kMaxSlabDepth;
   if (element_size(p.b) == 1) return kMaxStripDepth;
   return weight_stride(p) >= 4096 ? 8 : 16;
 }
@@ -38,9 +43,8 @@ void sweep_strips(const Streamed& s, Range columns) {
   // A ragged last strip reaches back over columns that are already done, into sums of its own.
   const int64_t whole = columns.size() / width * width;
   const Range read = {std::min(columns.begin, columns.end - width), columns.end};
-  const int64_t stride = padded_stride(whole + width);
-  const Scratch<float> sums(p.m * stride);
-  std::fill_n(sums.data(), p.m * stride, 0.0f);
+  const Scratch<float> sums(p.m * (whole + width));
+  std::fill_n(sums.data(), p.m * (whole + width), 0.0f);
   const Scratch<float> spare(read.size());
   const ColumnFactors column_factors(p.b.scale, read);
   const float* factors = nullptr;
@@ -52,8 +56,8 @@ void sweep_strips(const Streamed& s, Range columns) {
   Strips work = {};
   work.a_stride = s.a_stride;
   work.b_stride = weight_stride(p);
-  work.sums_stride = stride;
-  const int64_t partials = size == 1 ? p.m * std::max(whole, width) : 0;
+  work.sums_stride = p.m * width;
+  const int64_t partials = size == 1 && !uses_slabs(p) ? p.m * std::max(whole, width) : 0;
   const Scratch<float> partial(partials);
   std::fill_n(partial.data(), partials, 0.0f);
   work.partial = partial.data();
@@ -70,8 +74,12 @@ void sweep_strips(const Streamed& s, Range columns) {
         work.factors = factors + (column - read.begin);
         for (const Range& rows : s.tiles) {
           work.a = s.a + rows.begin * s.a_stride + k;
-          work.sums = sums.data() + rows.begin * stride + slot;
-          s.decoder.strips.loops[rows.size() - 1](work);
+          work.sums = sums.data() + slot * p.m + rows.begin * width;
+          if (uses_slabs(p)) {
+            s.decoder.slab(work, rows.size());
+          } else {
+            s.decoder.strips.loops[rows.size() - 1](work);
+          }
         }
       };
       for (int64_t j = 0; j < whole; j += step) {
@@ -82,12 +90,12 @@ void sweep_strips(const Streamed& s, Range columns) {
     }
   }
 
-  const int64_t ragged = columns.size() - whole;
-  for (int64_t i = 0; i < p.m; ++i) {
-    const float* const row = sums.data() + i * stride;
-    float* const out = p.c + i * p.n + columns.begin;
-    std::copy_n(row, whole, out);
-    std::copy_n(row + whole + width - ragged, ragged, out + whole);
+  for (int64_t j = 0; j < columns.size(); j += width) {
+    const int64_t fresh = std::min(width, columns.size() - j);
+    for (int64_t i = 0; i < p.m; ++i) {
+      std::copy_n(sums.data() + j * p.m + (i + 1) * width - fresh, fresh,
+                  p.c + i * p.n + columns.begin + j);
+    }
   }
 }
 
@@ -128,7 +136,7 @@ void sweep_dots(const Streamed& s, Range columns) {
 // With more rows, it is faster to pack `b`. f32 is costly to pack and free to read twice.
 int64_t max_rows(const Gemm& p) {
   if (p.b.type == DType::kF32) return 10;
-  return element_size(p.b) == 1 && !p.transpose_b ? kMaxByteStripRows : kTileRows;
+  return element_size(p.b) == 1 && !p.transpose_b ? kMaxSlabRows : kTileRows;
 }
 
 bool suits(const Path& path, const Gemm& p) {
@@ -149,11 +157,12 @@ bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team) {
   const int64_t stride = padded_stride(problem.k);
   const Scratch<float> a(problem.m * stride);
   decode_a(path, problem, {0, problem.m}, {0, problem.k}, a.data(), stride);
+  const float gain = uses_slabs(problem) ? decoder.compact_gain : decoder.streamed_gain;
   for (int64_t i = 0; element_size(problem.b) == 1 && i < problem.m; ++i) {
-    if (!path.amplify(a.data() + i * stride, problem.k, decoder.streamed_gain)) return false;
+    if (!path.amplify(a.data() + i * stride, problem.k, gain)) return false;
   }
 
-  const int64_t half = problem.m <= kTileRows ? problem.m : problem.m / 2;
+  const int64_t half = problem.m <= kTileRows || uses_slabs(problem) ? problem.m : problem.m / 2;
   const Range tiles[] = {{0, half}, {half, problem.m}};
   const size_t tile_count = half < problem.m ? 2 : 1;
   const Streamed s = {path, problem, decoder, a.data(), stride, {tiles, tile_count}};

@@ -55,7 +55,7 @@ struct Tiles {
   Prefetch ahead;  // loses the lines that were fetched
 };
 
-// sums += (a @ b) * factors, for a few rows of a (k, n) weight that is decoded in registers.
+// sums += (a @ b) * factors, for a few rows of a (k, n) weight that is decoded as it is read.
 struct Strips {
   const float* a;
   int64_t a_stride;
@@ -64,9 +64,9 @@ struct Strips {
   int64_t depth;
   int64_t count;         // of adjacent strips, each strip_vectors() wide
   const float* factors;  // one for each column
-  float* sums;
-  int64_t sums_stride;
-  float* partial;  // for 8-bit types: as many zeros as there are sums, before and after
+  float* sums;           // by strip, row and column
+  int64_t sums_stride;   // between strips
+  float* partial;        // for 8-bit strips: as many zeros as there are sums, before and after
 };
 
 // c (+)= a @ (b * scale).T over [begin, end of the last run), for an (n, k) weight that is decoded
@@ -103,7 +103,10 @@ constexpr int strip_vectors(int64_t element_size, int64_t rows) {
   return element_size == 1 || rows == 1 ? 8 : rows == 2 ? 4 : 2;
 }
 
-inline constexpr int64_t kMaxByteStripRows = 4;
+// For these numbers of rows, an 8-bit (k, n) weight is multiplied in slabs.
+inline constexpr int64_t kMinSlabRows = 3;
+inline constexpr int64_t kMaxSlabRows = 2 * kTileRows;
+inline constexpr int64_t kMaxSlabDepth = 64;
 
 // One loop for each number of rows.
 template <class Work>
@@ -131,6 +134,8 @@ struct Decoder {
   float streamed_gain;
   ByRows<const Strips&> strips;
   ByRows<const Dots&> dots;
+  // Takes the place of `strips` for an 8-bit type from kMinSlabRows on, and has compact_gain.
+  void (*slab)(const Strips& work, int64_t rows);
 };
 
 struct Fold {

@@ -4,6 +4,7 @@
 
 #include "kernels/simd/fold.h"
 #include "kernels/simd/pack.h"
+#include "kernels/simd/slabs.h"
 #include "kernels/simd/stream.h"
 #include "kernels/simd/strips.h"
 #include "kernels/simd/tiles.h"
@@ -21,13 +22,18 @@ constexpr ByRows<Tiles&> kTiles = {multiply_tiles<kType, 1>, multiply_tiles<kTyp
 template <DType kType>
 constexpr ByRows<const Strips&> strips() {
   if constexpr (kSize<kType> == 1) {
-    static_assert(kMaxByteStripRows == 4);
-    return {multiply_byte_strips<kType, 1>, multiply_byte_strips<kType, 2>,
-            multiply_byte_strips<kType, 3>, multiply_byte_strips<kType, 4>};
+    static_assert(kMinSlabRows == 3);
+    return {multiply_byte_strips<kType, 1>, multiply_byte_strips<kType, 2>};
   } else {
     return {multiply_strips<kType, 1>, multiply_strips<kType, 2>, multiply_strips<kType, 3>,
             multiply_strips<kType, 4>, multiply_strips<kType, 5>, multiply_strips<kType, 6>};
   }
+}
+
+template <DType kType>
+constexpr decltype(Decoder::slab) slab() {
+  if constexpr (kSize<kType> == 1) return Slab<kType>::multiply;
+  return nullptr;
 }
 
 template <DType kType>
@@ -46,6 +52,7 @@ constexpr Decoder kDecoder = {
     .streamed_gain = kGain<kType>,
     .strips = strips<kType>(),
     .dots = kDots<kType>,
+    .slab = slab<kType>(),
 };
 
 const Decoder& decoder(DType type) {

@@ -36,15 +36,15 @@ void multiply_strips(const Strips& work) {
       const F32 factor = load<F32>(s.factors + column);
       JAXCOLL_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        float* out = s.sums + i * s.sums_stride + column;
+        float* out = s.sums + strip * s.sums_stride + i * kColumns + v * kLanes;
         store(out, mul_add(sums[i][v], factor, load<F32>(out)));
       }
     }
   }
 }
 
-// For 8-bit types, whose decoding leaves no time to broadcast `a` again for each strip. kDepth of
-// its columns stay in registers, and pass over all of s.partial, which is by vector and row.
+// For 8-bit types and one or two rows, where decoding leaves no time to broadcast `a` again. kDepth
+// of its columns stay in registers, and pass over all of s.partial, which is by vector and row.
 template <DType kType, int kRows, int kDepth>
 class BytePass {
  public:
@@ -108,20 +108,24 @@ class BytePass {
 
 template <DType kType, int kRows>
 void multiply_byte_strips(const Strips& work) {
-  constexpr int kDepth = kRows <= 2 ? 4 : 6 - kRows;
+  constexpr int kDepth = 4;
   const Strips s = work;  // a copy cannot alias the stores
   int64_t k = 0;
   for (; k + kDepth <= s.depth; k += kDepth) BytePass<kType, kRows, kDepth>::run(s, k);
   for (; k < s.depth; ++k) BytePass<kType, kRows, 1>::run(s, k);
 
-  for (int64_t j = 0; j < s.count * strip_vectors(1, kRows) * kLanes; j += kLanes) {
-    const F32 factor = load<F32>(s.factors + j);
-    JAXCOLL_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      float* const partial = s.partial + j * kRows + i * kLanes;
-      float* const out = s.sums + i * s.sums_stride + j;
-      store(out, mul_add(load<F32>(partial), factor, load<F32>(out)));
-      store(partial, F32{});
+  constexpr int64_t kColumns = strip_vectors(1, kRows) * kLanes;
+  for (int64_t strip = 0; strip < s.count; ++strip) {
+    for (int64_t j = 0; j < kColumns; j += kLanes) {
+      const int64_t column = strip * kColumns + j;
+      const F32 factor = load<F32>(s.factors + column);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        float* const partial = s.partial + column * kRows + i * kLanes;
+        float* const out = s.sums + strip * s.sums_stride + i * kColumns + j;
+        store(out, mul_add(load<F32>(partial), factor, load<F32>(out)));
+        store(partial, F32{});
+      }
     }
   }
 }
