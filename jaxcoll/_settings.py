@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxcoll import _native
 
-_BEST_VECTOR_PATH = _native.vector_path()
+_VECTOR_PATHS = _native.vector_paths()  # fastest first
 _MAX_THREADS = 1024
 
 
@@ -59,7 +59,7 @@ def load() -> Settings:
         transport=_choice("JAXCOLL_TRANSPORT", "auto", "staged"),
         threads=_threads(),
     )
-    path = _choice("JAXCOLL_VECTOR", *dict.fromkeys(["auto", _BEST_VECTOR_PATH, "portable"]))
-    _native.set_vector_path(_BEST_VECTOR_PATH if path == "auto" else path)
+    path = _choice("JAXCOLL_VECTOR", "auto", *_VECTOR_PATHS)
+    _native.set_vector_path(_VECTOR_PATHS[0] if path == "auto" else path)
     _native.configure(settings.timeout, settings.threads, settings.transport == "auto")
     return settings

@@ -21,12 +21,12 @@ from support import (
 )
 
 import jaxcoll
-from jaxcoll import fused_all_gather_scaled_matmul, fused_scaled_matmul_reduce_scatter
+from jaxcoll import _native, fused_all_gather_scaled_matmul, fused_scaled_matmul_reduce_scatter
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 
 
-@pytest.fixture(params=["auto", "portable"])
+@pytest.fixture(params=_native.vector_paths())
 def vector_path(request, monkeypatch):
     monkeypatch.setenv("JAXCOLL_VECTOR", request.param)
 
@@ -40,7 +40,7 @@ def random_fp8(*shape, seed=0):
 
 
 @settings(max_examples=3 * settings().max_examples)
-@given(cases(), st.sampled_from(["auto", "portable"]))
+@given(cases(), st.sampled_from(_native.vector_paths()))
 def test_agrees_with_float64(case, path):
     expected = case.reference(np, np.float64, case.inputs)
     for backend in "native", "lax":

@@ -31,6 +31,22 @@ def test_info(capsys, monkeypatch):
         assert re.search(line, output)
 
 
+def test_every_vector_path_of_the_cpu_can_be_chosen(capsys, monkeypatch):
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "portable": set(),
+        "avx2": {"avx2", "fma", "f16c"},
+        "avx512": {"avx512bw", "avx512vl"},
+        "avx512bf16": {"avx512_bf16", "avx512vbmi"},
+    }
+    for path, features in needs.items():
+        monkeypatch.setenv("JAXCOLL_VECTOR", path)
+        assert _cli.main(["info"]) == (0 if features <= flags else 2)
+        assert bool(re.search(f"vector path +{path}\n", capsys.readouterr().out)) == (
+            features <= flags
+        )
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -42,7 +58,7 @@ def test_info(capsys, monkeypatch):
         ("JAXCOLL_TRANSPORT", "tcp"),
         ("JAXCOLL_THREADS", "0"),
         ("JAXCOLL_THREADS", "many"),
-        ("JAXCOLL_VECTOR", "avx512"),
+        ("JAXCOLL_VECTOR", "mmx"),
     ],
 )
 def test_a_bad_setting_is_named(capsys, monkeypatch, name, value):

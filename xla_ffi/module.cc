@@ -40,6 +40,7 @@ void bind_setup(nb::module_& module) {
     settings.threads = threads;
     settings.direct_reads = direct_reads;
   });
+  module.def("vector_paths", vector_paths);
   module.def("vector_path", vector_path);
   module.def("set_vector_path", set_vector_path);
   module.def("restart_ordinals", restart_ordinals);

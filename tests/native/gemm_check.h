@@ -1,6 +1,8 @@
 // Checks gemm() against sums in double. Every array has its exact size, so ASan sees overreads.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <thread>
 #include <vector>
 
@@ -141,6 +143,8 @@ inline void test_types_and_sizes(bool k_major) {
         const Blocks blocks = b.size() == 1 ? kPerRow : kUnscaled;
         check_product("type pairs", {a, m, 53, false, kPerRow}, {b, 67, 53, k_major, blocks});
       }
+      check_product("unscaled type pairs", {a, 13, 53, false, kUnscaled},
+                    {b, 67, 53, k_major, kUnscaled});
     }
   }
   for (const Format& format : kOperands) {
@@ -175,7 +179,7 @@ inline void test_blocks_and_teams(bool k_major) {
   constexpr int64_t kShapes[][3] = {{1, 8301, 195},  {2, 301, 4203}, {4, 4133, 193},
                                     {7, 9001, 131},  {9, 4133, 131}, {17, 4096, 131},
                                     {11, 151, 2048}, {50, 531, 291}, {1103, 521, 19},
-                                    {257, 17, 2113}, {3, 37, 22003}};
+                                    {257, 17, 2113}, {3, 37, 22003}, {271, 1101, 67}};
   for (const auto& [m, k, n] : kShapes) {
     for (const Format& format : {kE4M3, m % 2 ? kF32 : kBF16}) {
       const Blocks blocks = format.size() == 1 ? Blocks{1, m % 3 ? 32 : 96} : kUnscaled;
@@ -205,11 +209,12 @@ inline void test_all_codes(bool k_major) {
   for (const Format& format : {kE4M3, kE5M2, kS8}) {
     for (const int64_t m : kRowCounts) {
       for (const int64_t k : {1, 37, 64}) {
-        check_product("codes of b", {kF32, m, k, false, kPerRow},
+        // With AVX-512, only a scaled `a` of 8 bits reaches the loops over words.
+        check_product("codes of b", {k == 64 ? kF32 : kE4M3, m, k, false, kPerRow},
                       all_codes(format, 0, 259, k, k_major));
       }
     }
-    const Matrix b(kE4M3, 33, 37, k_major, kPerRow);
+    const Matrix b(kE4M3, 65, 37, k_major, kPerRow);
     for (const int64_t m : {3, 9, 97}) {
       for (int64_t first = 0; first < 256; first += m) {
         check_product("codes of a", all_codes(format, first, m, 37, false), b);
@@ -246,7 +251,43 @@ inline void test_extreme_scales(bool k_major) {
   // One extreme row changes how the others are computed, and must do so for every team alike.
   Matrix a(kE4M3, 40, 5000, false, kPerRow);
   a.scales[0] = 1e25f;
-  check_product("one extreme row", a, {kE4M3, 50, 5000, k_major, kPerRow});
+  check_product("one extreme row", a, {kE4M3, 70, 5000, k_major, kPerRow});
+  for (const float scale : {0.0f, INFINITY, NAN}) {
+    Matrix blocks(kE4M3, 13, 96, false, {1, 32});
+    blocks.scales.back() = scale;
+    check_product("a degenerate scale", blocks, {kE4M3, 70, 96, k_major, kPerRow});
+  }
+}
+
+// ASan does not see masked loads and stores, so these arrays end where the mapping does.
+inline void test_ends_of_memory(bool k_major) {
+  constexpr int64_t kRoom = 1 << 18;  // for each of three arrays, and for the gap after it
+  void* const memory = mmap(nullptr, 6 * kRoom, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(memory != MAP_FAILED, "mmap failed");
+  const auto place = [&](int slot, const auto& array) {
+    std::byte* const start = static_cast<std::byte*>(memory) + 2 * slot * kRoom;
+    require(mprotect(start, kRoom, PROT_READ | PROT_WRITE) == 0, "mprotect failed");
+    const size_t size = array.size() * sizeof array[0];
+    return std::memcpy(start + kRoom - size, array.data(), size);
+  };
+  for (const Format& format : kOperands) {
+    for (const int64_t m : kRowCounts) {
+      const Matrix a(format, m, 131, false, kUnscaled);
+      const Matrix b(format, 67, 131, k_major, kUnscaled);
+      const std::vector<float> wanted = multiply(a, b, 1);
+      auto* const c = static_cast<float*>(place(0, std::vector<float>(wanted.size(), NAN)));
+      gemm({m,
+            b.count,
+            a.depth,
+            {place(1, a.data), format.type, {}},
+            {place(2, b.data), format.type, {}},
+            !k_major,
+            c},
+           {});
+      require(std::equal(wanted.begin(), wanted.end(), c), "a product depends on its addresses");
+    }
+  }
+  munmap(memory, 6 * kRoom);
 }
 
 inline void test_gemm() {
@@ -257,6 +298,7 @@ inline void test_gemm() {
     test_blocks_and_teams(k_major);
     test_all_codes(k_major);
     test_extreme_scales(k_major);
+    test_ends_of_memory(k_major);
   }
 }
 

@@ -33,7 +33,7 @@ int main() {
   try {
     check::require(!set_vector_path("mmx"), "an unknown vector path was accepted");
     check::require(set_vector_path("portable"), "the portable path was refused");
-    for (const char* path : {"portable", "avx2"}) {
+    for (const char* path : {"portable", "avx2", "avx512", "avx512bf16"}) {
       if (!set_vector_path(path)) {
         std::printf("%s: not available\n", path);
         continue;

@@ -1,6 +1,6 @@
 add_library(jaxcoll_kernels STATIC
-  gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc isa.cc packed_weight.cc
-  reduce.cc)
+  gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc gemm_words.cc isa.cc
+  packed_weight.cc reduce.cc)
 target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -9,9 +9,9 @@ set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
 set(JAXCOLL_LOOP_FLAGS -O2 CACHE STRING "How to optimize the inner loops")
 
 # Compiles the inner loops for one vector path. Further arguments are compiler flags.
-function(jaxcoll_add_vector_path name)
+function(jaxcoll_add_vector_path name source)
   set(target jaxcoll_kernels_${name})
-  add_library(${target} OBJECT simd/path.cc)
+  add_library(${target} OBJECT ${source})
   target_compile_features(${target} PRIVATE cxx_std_20)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}/..)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -25,8 +25,11 @@ function(jaxcoll_add_vector_path name)
   target_sources(jaxcoll_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-jaxcoll_add_vector_path(portable)
+jaxcoll_add_vector_path(portable simd/path.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  jaxcoll_add_vector_path(avx2 -DJAXCOLL_AVX2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(jaxcoll_kernels PRIVATE JAXCOLL_HAS_AVX2)
+  jaxcoll_add_vector_path(avx2 simd/path.cc -DJAXCOLL_AVX2 -mavx2 -mfma -mf16c)
+  jaxcoll_add_vector_path(avx512 avx512/loops.cc -DJAXCOLL_AVX512 -mavx512bw -mavx512vl)
+  jaxcoll_add_vector_path(avx512bf16 avx512/loops.cc -DJAXCOLL_AVX512BF16 -mavx512bw -mavx512vbmi
+                          -mavx512bf16)
+  target_compile_definitions(jaxcoll_kernels PRIVATE JAXCOLL_X86)
 endif()

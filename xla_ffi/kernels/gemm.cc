@@ -17,7 +17,11 @@ void gemm(const Gemm& problem, const Team& team) {
     std::fill_n(problem.c, problem.m * problem.n, 0.0f);
     return;
   }
-  const kernels::Path& path = kernels::current_path();
+  const kernels::Isa& isa = kernels::current_isa();
+  for (const kernels::WordLoops* loops : {isa.pairs, isa.singles}) {
+    if (loops && kernels::gemm_words(*loops, problem, team)) return;
+  }
+  const kernels::Path& path = *isa.path;
   if (!kernels::gemm_streamed(path, problem, team)) kernels::gemm_packed(path, problem, team);
 }
 

@@ -55,11 +55,6 @@ BlockWalk::BlockWalk(const Gemm& problem, const Blocking& blocking, Range column
   }
 }
 
-int64_t BlockWalk::offset(int64_t k, int64_t j) const {
-  const Gemm& p = problem_;
-  return (p.transpose_b ? j * p.k + k : k * p.n + j) * element_size(p.b);
-}
-
 // Blocks are about equally wide, since a narrow one has too little time to prefetch the next.
 Range BlockWalk::columns(int64_t index) const {
   const int64_t unit = std::min(blocking_.width, kColumnUnit);
@@ -69,6 +64,7 @@ Range BlockWalk::columns(int64_t index) const {
 
 WeightBlock BlockWalk::block(Range stretch, int64_t index, Range across) const {
   const Range along = depth(stretch, index);
+  const auto offset = [&](int64_t k, int64_t j) { return weight_offset(problem_, k, j); };
   const int64_t next = along.end < stretch.end     ? offset(along.end, across.begin)
                        : across.end < columns_.end ? offset(stretch.begin, across.end)
                                                    : offset(stretch.end, columns_.begin);

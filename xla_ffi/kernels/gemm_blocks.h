@@ -1,4 +1,4 @@
-// How the packed GEMM cuts `c` into tasks, and a task's part of `b` into blocks.
+// How the blocked GEMMs cut `c` into tasks, and a task's part of `b` into blocks.
 #pragma once
 
 #include "kernels/gemm_common.h"
@@ -48,7 +48,6 @@ class BlockWalk {
  private:
   Range columns(int64_t index) const;
   WeightBlock block(Range stretch, int64_t index, Range across) const;
-  int64_t offset(int64_t k, int64_t j) const;
 
   const Gemm& problem_;
   const Blocking blocking_;

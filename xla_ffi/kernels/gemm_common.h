@@ -1,4 +1,4 @@
-// What the two GEMM strategies share: reading scales, decoding `a`, and splitting work.
+// What the GEMM strategies share: reading scales, decoding `a`, and splitting work.
 #pragma once
 
 #include <algorithm>
@@ -46,6 +46,11 @@ inline const std::byte* bytes(const Operand& x) { return static_cast<const std::
 // The distance in bytes between the rows of `b` as it is stored.
 inline int64_t weight_stride(const Gemm& p) {
   return (p.transpose_b ? p.k : p.n) * element_size(p.b);
+}
+
+// The distance in bytes from the start of `b` to its element (k, j).
+inline int64_t weight_offset(const Gemm& p, int64_t k, int64_t j) {
+  return (p.transpose_b ? j * p.k + k : k * p.n + j) * element_size(p.b);
 }
 
 // Whether `b` may be multiplied first and scaled afterwards. An 8-bit type's range is narrow enough
@@ -98,5 +103,8 @@ void gemm_packed(const Path& path, const Gemm& problem, const Team& team);
 
 // Decodes `b` as it reads it. False, with `c` untouched, if the problem does not suit that.
 bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team);
+
+// Multiplies unscaled words with AVX-512. False, with `c` untouched, if the problem does not suit.
+bool gemm_words(const WordLoops& loops, const Gemm& problem, const Team& team);
 
 }  // namespace jaxcoll::kernels

@@ -167,6 +167,17 @@ namespace portable {
 extern const Path kPath;
 }
 
-const Path& current_path();
+struct WordLoops;
+
+// All the loops that one vector path uses.
+struct Isa {
+  const char* name;
+  const Path* path;
+  // These take the GEMMs that suit them. See words.h.
+  const WordLoops* singles = nullptr;
+  const WordLoops* pairs = nullptr;
+};
+
+const Isa& current_isa();
 
 }  // namespace jaxcoll::kernels

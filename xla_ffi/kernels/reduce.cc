@@ -26,7 +26,7 @@ void reduce(DType type, ReduceOp op, Parts parts, size_t count, std::byte* out) 
     type = type == DType::kC64 ? DType::kF32 : DType::kF64;
     count *= 2;
   }
-  kernels::current_path().reduce({parts.data(), parts.size(), count, out}, type, op);
+  kernels::current_isa().path->reduce({parts.data(), parts.size(), count, out}, type, op);
 }
 
 bool can_finish(DType type) {
@@ -36,8 +36,8 @@ bool can_finish(DType type) {
 
 void finish(const Finish& how, Parts parts, size_t count, std::byte* out) {
   if (count == 0) return;
-  kernels::current_path().finish({parts.data(), parts.size(), count, out}, how.type, how.divisor,
-                                 how.bias, how.scale);
+  kernels::current_isa().path->finish({parts.data(), parts.size(), count, out}, how.type,
+                                      how.divisor, how.bias, how.scale);
 }
 
 }  // namespace jaxcoll

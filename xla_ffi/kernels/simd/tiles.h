@@ -62,15 +62,6 @@ JAXCOLL_INLINE void add_tile(const F32 (&sums)[kRows][2], const float* factors, 
   }
 }
 
-JAXCOLL_INLINE void fetch(uintptr_t address, int64_t lines) {
-  prefetch(address);
-  if (__builtin_expect(lines == 1, 1)) return;
-  prefetch(address + kCacheLine);
-  if (lines == 2) return;
-  prefetch(address + 2 * kCacheLine);
-  prefetch(address + 3 * kCacheLine);
-}
-
 alignas(kCacheLine) inline constexpr float kZeroTile[kTileRows * kPanel] = {};
 
 template <DType kType, int kRows>
@@ -99,7 +90,7 @@ void multiply_tiles(Tiles& work) {
           const std::byte* const end = panel + (left & -kTileStep) * kRowBytes;
           left &= kTileStep - 1;
           do {
-            if (line != last_line) fetch(t.ahead.base + *line++, t.ahead.lines);
+            if (line != last_line) prefetch_lines(t.ahead.base + *line++, t.ahead.lines);
             JAXCOLL_UNROLL
             for (int k = 0; k < kTileStep; ++k) add_row<kType>(a, panel, k, sums);
             a += kRows * kTileStep;

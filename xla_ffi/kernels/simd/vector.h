@@ -8,9 +8,15 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/dtype.h"
+#include "kernels/path.h"
 
-#ifdef JAXCOLL_AVX2
+#if defined(JAXCOLL_AVX512BF16)
+#define JAXCOLL_PATH avx512bf16
+#define JAXCOLL_VECTOR_BYTES 64
+#elif defined(JAXCOLL_AVX512)
+#define JAXCOLL_PATH avx512
+#define JAXCOLL_VECTOR_BYTES 64
+#elif defined(JAXCOLL_AVX2)
 #define JAXCOLL_PATH avx2
 #define JAXCOLL_VECTOR_BYTES 32
 #else
@@ -82,7 +88,7 @@ JAXCOLL_INLINE void store(void* to, V value) {
 JAXCOLL_INLINE F32 splat(float value) { return value - F32{}; }
 
 JAXCOLL_INLINE S32 lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   static_assert(sizeof kNumbers >= sizeof(S32));
   return load<S32>(kNumbers);
 }
@@ -90,12 +96,25 @@ JAXCOLL_INLINE S32 lane_numbers() {
 JAXCOLL_INLINE int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
 
 // Takes an integer because the address may lie outside every object.
+template <int kCache = 1>
 JAXCOLL_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(*-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
+                     4 - kCache);  // NOLINT(*-int-to-ptr)
 }
 
 JAXCOLL_INLINE void prefetch(const void* base, int64_t offset) {
   prefetch(reinterpret_cast<uintptr_t>(base) + offset);
+}
+
+// One, two or four.
+template <int kCache = 1>
+JAXCOLL_INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
+  prefetch<kCache>(address);
+  if (__builtin_expect(lines == 1, 1)) return;
+  prefetch<kCache>(address + kCacheLine);
+  if (lines == 2) return;
+  prefetch<kCache>(address + 2 * kCacheLine);
+  prefetch<kCache>(address + 3 * kCacheLine);
 }
 
 // Rounds to nearest even into a float format narrower than f32. Magnitudes stop at the code

@@ -1,0 +1,65 @@
+// Decodes rows of `a`, and panels of an (n, k) weight, into words.
+#pragma once
+
+#include "kernels/avx512/primitives.h"
+
+namespace jaxcoll::kernels::JAXCOLL_PATH {
+
+template <DType kType>
+void decode_row(const std::byte* in, int64_t depth, uint32_t* out) {
+  for (int64_t k = 0; k < depth; k += kWordDepthUnit) {
+    Words words[kWordDepthUnit / kPerWord / kLanes];
+    decode_along<kType>(in + k * kSize<kType>, first_bits(depth - k), words);
+    JAXCOLL_UNROLL
+    for (const Words& vector : words) {
+      store(out, vector);
+      out += kLanes;
+    }
+  }
+}
+
+// Each round of zips rotates the bits of a lane's index by one, until the vector's are the lowest.
+JAXCOLL_INLINE void transpose(Words (&x)[kLanes]) {
+  static constexpr auto kZip = make_table<uint32_t, 32>([](int i) { return i % 2 * 16 + i / 2; });
+  JAXCOLL_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    Words y[kLanes];
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      y[i] = _mm512_permutex2var_epi32(x[i / 2], kZip.vector(i % 2), x[i / 2 + kLanes / 2]);
+    }
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kLanes; ++i) x[i] = y[i];
+  }
+}
+
+// Transposing before decoding moves up to four times fewer bytes. Spare columns repeat the last.
+template <DType kType>
+void decode_transposed_panel(const WordPanel& work, Prefetch& ahead) {
+  const WordPanel p = work;  // a copy cannot alias the stores
+  const int64_t length = p.depth * kSize<kType>;
+  Fetcher fetcher(ahead);
+  for (int64_t first = 0; first < kWordColumns; first += kLanes) {
+    uint32_t* out = p.out + first;
+    for (int64_t at = 0; at < length; at += kVectorBytes) {
+      const uint64_t mask = first_bits(length - at);
+      Words raw[kLanes];
+      JAXCOLL_UNROLL
+      for (int j = 0; j < kLanes; ++j) {
+        raw[j] = load_bytes(p.in + lesser(first + j, p.columns - 1) * p.stride + at, mask);
+      }
+      transpose(raw);
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (i % (kPerWord * kSize<kType>) == 0) fetcher.step();
+        Words words[kExpansion<kType>];
+        decode_lanes<kType>(raw[i], words);
+        JAXCOLL_UNROLL
+        for (int w = 0; w < kExpansion<kType>; ++w, out += kWordColumns) store(out, words[w]);
+      }
+    }
+  }
+  fetcher.leave_rest(ahead);
+}
+
+}  // namespace jaxcoll::kernels::JAXCOLL_PATH

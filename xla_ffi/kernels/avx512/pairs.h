@@ -1,0 +1,114 @@
+// The primitives for words that are two bf16. singles.h says what each one does.
+//
+// A bf16 holds every fp8 and int8 value, and an f32 the product of two bf16, so nothing is rounded
+// but the sums.
+#pragma once
+
+#include "kernels/avx512/common.h"
+
+namespace jaxcoll::kernels::avx512bf16 {
+
+inline constexpr int64_t kPerWord = 2;
+
+template <DType kType>
+inline constexpr bool kHolds = kSize<kType> == 1 || kType == DType::kBF16;
+
+template <DType kType>
+inline constexpr int kExpansion = 2 / kSize<kType>;
+
+JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) {
+  asm volatile("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(x), "v"(y));
+}
+
+// The bf16 of a code below 128.
+template <DType kType>
+constexpr int to_bf16(int code) {
+  if (kType == DType::kF8E4M3FN && code == 0x7f) return 0x7fc0;
+  if (kType == DType::kF8E5M2 && code >= 0x7c) return code == 0x7c ? 0x7f80 : 0x7fc0;
+  auto value = static_cast<float>(code);
+  if (kIsFp8<kType>) {
+    const int steps = kType == DType::kF8E4M3FN ? 8 : 4;  // in a binade
+    const float subnormal_step = kType == DType::kF8E4M3FN ? 0x1p-9f : 0x1p-16f;
+    if (code >= steps) {
+      value = static_cast<float>(int64_t{steps + code % steps} << (code / steps - 1));
+    }
+    value *= subnormal_step;
+  }
+  return __builtin_bit_cast(int, value) >> 16;
+}
+
+template <DType kType>
+inline constexpr auto kLowBytes =
+    make_table<uint8_t, 128>([](int i) { return to_bf16<kType>(i) & 0xff; });
+template <DType kType>
+inline constexpr auto kHighBytes =
+    make_table<uint8_t, 128>([](int i) { return to_bf16<kType>(i) >> 8; });
+
+// Ignores the top bit of each index.
+JAXCOLL_INLINE Words look_up(const Table<uint8_t, 128>& table, Words indices) {
+  return _mm512_permutex2var_epi8(table.vector(0), indices, table.vector(1));
+}
+
+// The first 8 codes of each 16-byte block go to out[0], and the others to out[1].
+template <DType kType>
+JAXCOLL_INLINE void expand(Words codes, Words* out) {
+  const Words signs = _mm512_set1_epi8(-128);
+  const Words magnitudes = kType == DType::kS8 ? _mm512_abs_epi8(codes) : codes;
+  const Words low = look_up(kLowBytes<kType>, magnitudes);
+  Words high = look_up(kHighBytes<kType>, magnitudes) | (codes & signs);
+  if constexpr (kType == DType::kS8) {  // 128 is past the table
+    high = _mm512_mask_mov_epi8(high, _mm512_cmpeq_epi8_mask(codes, signs),
+                                _mm512_set1_epi8(static_cast<char>(0xc3)));
+  }
+  out[0] = _mm512_unpacklo_epi8(low, high);
+  out[1] = _mm512_unpackhi_epi8(low, high);
+}
+
+// Where expand() puts the code at this position.
+constexpr int destination(int i) { return i / 8 % 2 * 32 + i / 16 * 8 + i % 8; }
+
+template <DType kType>
+JAXCOLL_INLINE void decode_along(const std::byte* in, uint64_t mask, Words (&out)[2]) {
+  if constexpr (kType == DType::kBF16) {
+    out[0] = _mm512_maskz_loadu_epi16(mask, in);
+    out[1] = _mm512_maskz_loadu_epi16(mask >> 32, in + kVectorBytes);
+  } else {
+    static constexpr auto kOrder = make_table<uint8_t, 64>(destination);
+    expand<kType>(_mm512_permutexvar_epi8(kOrder.vector(0), load_bytes(in, mask)), out);
+  }
+}
+
+template <DType kType>
+JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t stride, const uint64_t (&masks)[2],
+                                  Words (&out)[kPanelVectors]) {
+  if constexpr (kType == DType::kBF16) {
+    static constexpr auto kZip = make_table<uint16_t, 64>([](int i) { return i % 2 * 32 + i / 2; });
+    Words x[2], y[2];
+    decode_along<kType>(in, masks[0], x);
+    decode_along<kType>(in + stride, masks[1], y);
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      out[v] = _mm512_permutex2var_epi16(x[v / 2], kZip.vector(v % 2), y[v / 2]);
+    }
+  } else {
+    static constexpr auto kZip = make_table<uint8_t, 128>(
+        [](int i) { return i % 2 * 64 + i / 64 * 32 + destination(i % 64) / 2; });
+    const Words x = load_bytes(in, masks[0]);
+    const Words y = load_bytes(in + stride, masks[1]);
+    expand<kType>(_mm512_permutex2var_epi8(x, kZip.vector(0), y), out);
+    expand<kType>(_mm512_permutex2var_epi8(x, kZip.vector(1), y), out + 2);
+  }
+}
+
+template <DType kType>
+JAXCOLL_INLINE void decode_lanes(Words raw, Words (&out)[kExpansion<kType>]) {
+  if constexpr (kType == DType::kBF16) {
+    out[0] = raw;
+  } else {
+    static constexpr auto kFirstPairsFirst =
+        make_table<uint8_t, 64>([](int i) { return i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2; });
+    expand<kType>(_mm512_shuffle_epi8(raw, kFirstPairsFirst.vector(0)), out);
+  }
+}
+
+}  // namespace jaxcoll::kernels::avx512bf16

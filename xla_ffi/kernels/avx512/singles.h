@@ -1,0 +1,84 @@
+// The primitives for words that are one f32. pairs.h has the same for pairs of bf16.
+#pragma once
+
+#include "kernels/avx512/common.h"
+
+namespace jaxcoll::kernels::avx512 {
+
+inline constexpr int64_t kPerWord = 1;
+
+template <DType kType>
+inline constexpr bool kHolds = true;
+
+// How many vectors of words 64 bytes of a type make.
+template <DType kType>
+inline constexpr int kExpansion = 4 / kSize<kType>;
+
+JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) {
+  // As an intrinsic, GCC moves the sums between registers until it has to spill.
+  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(x), "v"(y));
+}
+
+// From 16-bit lanes, which hold an fp8 code with its sign extended, or an f16. e4m3_halves in
+// simd/avx2.h explains the carry.
+template <DType kType>
+JAXCOLL_INLINE Words widen_by_f16(__m256i codes) {
+  auto x = Vector<uint16_t, 32>(codes);
+  if constexpr (kType == DType::kF8E4M3FN) x = (x - ((x + 1) & 0x80)) << 7;
+  if constexpr (kType == DType::kF8E5M2) x <<= 8;
+  const F32 values = _mm512_cvtph_ps(__m256i(x));
+  return Words(kGain<kType> == 1 ? values : values * kGain<kType>);
+}
+
+// Sixteen adjacent elements. The mask has a bit for each.
+template <DType kType>
+JAXCOLL_INLINE Words decode_vector(const std::byte* in, __mmask16 mask) {
+  if constexpr (kType == DType::kF32) {
+    return _mm512_maskz_loadu_epi32(mask, in);
+  } else if constexpr (kType == DType::kBF16) {
+    return Words(U32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, in))) << 16);
+  } else if constexpr (kType == DType::kF16) {
+    return widen_by_f16<kType>(_mm256_maskz_loadu_epi16(mask, in));
+  } else if constexpr (kType == DType::kS8) {
+    return Words(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8(mask, in))));
+  } else {
+    return widen_by_f16<kType>(_mm256_cvtepi8_epi16(_mm_maskz_loadu_epi8(mask, in)));
+  }
+}
+
+// The words of 64 adjacent elements, and zeros for those outside the mask.
+template <DType kType>
+JAXCOLL_INLINE void decode_along(const std::byte* in, uint64_t mask, Words (&out)[4]) {
+  JAXCOLL_UNROLL
+  for (int v = 0; v < 4; ++v) {
+    out[v] = decode_vector<kType>(in + v * kLanes * kSize<kType>, mask >> (v * kLanes));
+  }
+}
+
+// One step of a panel, from kPerWord rows of a (k, n) weight. Each has a mask of columns.
+template <DType kType>
+JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t /*stride*/,
+                                  const uint64_t (&masks)[2], Words (&out)[kPanelVectors]) {
+  decode_along<kType>(in, masks[0], out);
+}
+
+// Each lane of `raw` holds four bytes of one column. out[i] gets the i-th word of each.
+template <DType kType>
+JAXCOLL_INLINE void decode_lanes(Words raw, Words (&out)[kExpansion<kType>]) {
+  constexpr int kBits = 8 * kSize<kType>;
+  JAXCOLL_UNROLL
+  for (int i = 0; i < kExpansion<kType>; ++i) {
+    const S32 code = S32(U32(raw) << (32 - kBits * (i + 1))) >> (32 - kBits);
+    if constexpr (kType == DType::kF32) {
+      out[i] = raw;
+    } else if constexpr (kType == DType::kBF16) {
+      out[i] = Words(i == 0 ? U32(raw) << 16 : U32(raw) & 0xffff0000);
+    } else if constexpr (kType == DType::kS8) {
+      out[i] = Words(__builtin_convertvector(code, F32));
+    } else {
+      out[i] = widen_by_f16<kType>(_mm512_cvtepi32_epi16(Words(code)));
+    }
+  }
+}
+
+}  // namespace jaxcoll::kernels::avx512
