@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxcoll
+from jaxcoll import _native, _settings
 
 SOURCES = Path(__file__).parent / "native"
 
@@ -28,6 +29,11 @@ def two_cores() -> list[int]:
     return (list(by_core.values()) if len(by_core) > 1 else allowed)[:2]
 
 
+def _vector_path() -> str:
+    _settings.load()
+    return _native.vector_path()
+
+
 def describe() -> dict[str, str]:
     fields = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     model = [fields.get("model name", platform.machine())]
@@ -35,6 +41,7 @@ def describe() -> dict[str, str]:
     model += [flag for flag in ("avx2", "avx512f") if flag in fields.get("flags", "").split()]
     return {
         "processor": ", ".join(model),
+        "vector path": _vector_path(),
         "cores used": f"{len(two_cores())} of {os.cpu_count()}",
         "software": f"jaxcoll {jaxcoll.__version__}, jax {importlib.metadata.version('jax')}, "
         f"Python {platform.python_version()}, {' '.join(platform.libc_ver())}",
@@ -51,9 +58,14 @@ def _limits() -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
-def fma_peak(flops: float, cores: int = 2) -> Callable[[], None]:
-    """A function in which each core does `flops` of f32 arithmetic in its registers."""
-    multiply = _limits().multiply
+def multiplies_pairs() -> bool:
+    """Whether jaxcoll multiplies fp8 as pairs of bf16, which has a peak of its own."""
+    return _vector_path() == "avx512bf16"
+
+
+def fma_peak(flops: float, cores: int = 2, pairs: bool = False) -> Callable[[], None]:
+    """A function in which each core does `flops` of f32 or bf16 arithmetic in its registers."""
+    multiply = _limits().multiply_pairs if pairs else _limits().multiply
     multiply.restype = ctypes.c_double
 
     def run() -> None:

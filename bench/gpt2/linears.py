@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 import jaxcoll
-from bench.plain import FP8, WHOLE, Form
+from bench.plain import FP8, Form
 from bench.ranks import AXIS
 
 Stored = tuple[Any, ...]
@@ -64,9 +64,10 @@ class Tuned(Plain):
     """
 
     is_fp8: bool
+    in_bf16: bool = False  # the dots of fp8 operands
 
     def _form(self, k: int) -> Form:
-        return Form("K", math.gcd(k, 192 if self.is_fp8 else 32))
+        return Form("K", math.gcd(k, 192 if self.is_fp8 else 32), self.in_bf16)
 
     def _head_forms(self, k: int) -> tuple[Form, Form]:
         """For up to four tokens, and for more."""
@@ -82,7 +83,9 @@ class Tuned(Plain):
 
     def _multiply(self, x: jax.Array, w: Stored) -> jax.Array:
         k = x.shape[1]
-        form, values = (WHOLE, w[0].reshape(k, -1)) if len(x) > 64 else (self._form(k), w[0])
+        form, values = self._form(k), w[0]
+        if len(x) > 64:
+            form, values = Form("whole", in_bf16=self.in_bf16), values.reshape(k, -1)
         if not self.is_fp8:
             return form.multiply(x, values, np.float32)
         x, scale = _by_row(x)

@@ -39,6 +39,25 @@ static void* multiply_job(void* argument) {
   return NULL;
 }
 
+#ifdef __AVX512BF16__
+// Each lane adds the products of two pairs of bf16.
+static void* multiply_pairs_job(void* argument) {
+  Job* job = argument;
+  const Vector half = (Vector){0} + 0.5F;
+  Vector chains[kChains];
+#pragma GCC unroll 12
+  for (int i = 0; i < kChains; ++i) chains[i] = half;
+  for (long step = 0; step < job->steps; ++step) {
+#pragma GCC unroll 12
+    for (int i = 0; i < kChains; ++i)
+      __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(chains[i]) : "v"(half));
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < kChains; ++i) job->sum += chains[i][0];
+  return NULL;
+}
+#endif
+
 static void* copy_job(void* argument) {
   const Job* job = argument;
   for (long step = 0; step < job->steps; ++step) {
@@ -80,6 +99,12 @@ static double run(int cores, void* (*work)(void*), Job job) {
 double multiply(int cores, double flops) {
   return run(cores, multiply_job, (Job){.steps = (long)(flops / (2 * LANES * kChains))});
 }
+
+#ifdef __AVX512BF16__
+double multiply_pairs(int cores, double flops) {
+  return run(cores, multiply_pairs_job, (Job){.steps = (long)(flops / (4 * LANES * kChains))});
+}
+#endif
 
 void copy(int cores, char* to, const char* from, size_t bytes, long times) {
   run(cores, copy_job, (Job){.steps = times, .to = to, .from = from, .bytes = bytes});

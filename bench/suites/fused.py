@@ -1,15 +1,18 @@
 """The fused fp8 matmul and reduce-scatter against plain JAX, PyTorch and the FMA peak."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from bench import machine, plain, ranks
 from bench.matmuls import SHAPES, TOLERANCE, Call, Matmul
 from bench.results import Ratio
 from bench.session import Session, speedup
-from jaxcoll import Comparison, Timing
+from jaxcoll import Comparison, Timing, _native
 
 # The speed-up over the best plain JAX, and the share of the FMA peak.
 TARGETS = dict(zip(SHAPES, [(1.3, 0.8), (1.3, 0.8), (2, None), (3.5, None)], strict=True))
@@ -52,12 +55,28 @@ def _scaled_mm(torch: Any, matmul: Matmul) -> Call:
 
 def _each_form(session: Session, matmul: Matmul, fused: Call) -> None:
     """With few rows, plain JAX's speed depends much on how it is written."""
-    calls = {str(form): matmul.unfused(form) for form in plain.candidates(*matmul.shape)}
-    times = session.compare({"jaxcoll": fused, **calls})
-    for form in calls:
-        pair = Comparison({"jaxcoll": times["jaxcoll"], "plain JAX": times[form]})
-        case = {"M, K, N": matmul.shape, "form": form}
-        session.record_times("fused-forms", case, pair, speedup(pair, "plain JAX"))
+    forms = plain.candidates(*matmul.shape)
+    times = session.compare({"jaxcoll": fused} | {str(f): matmul.unfused(f) for f in forms})
+    for form in (form for form in forms if not form.in_bf16):
+        peers = {"plain JAX": str(form), "in bf16": str(replace(form, in_bf16=True))}
+        row = Comparison({"jaxcoll": times["jaxcoll"]} | {k: times[v] for k, v in peers.items()})
+        ratio = Ratio("vs plain JAX", min(row.speedup("jaxcoll", over=name) for name in peers))
+        session.record_times(
+            "fused-forms", {"M, K, N": matmul.shape, "form": str(form)}, row, ratio
+        )
+
+
+def _each_path(session: Session, matmul: Matmul, fused: Call) -> None:
+    """What the op would take on a CPU that lacks some of this one's instructions."""
+
+    def on(path: str) -> Any:
+        _native.set_vector_path(path)
+        return jax.block_until_ready(fused())
+
+    chosen = _native.vector_path()
+    calls = {path: matmul.checked(path, partial(on, path)) for path in _native.vector_paths()}
+    session.record_times("fused-paths", {"M, K, N": matmul.shape}, session.compare(calls))
+    _native.set_vector_path(chosen)
 
 
 def run(session: Session) -> None:
@@ -73,7 +92,8 @@ def run(session: Session) -> None:
             calls["torch"] = _scaled_mm(torch, matmul)
         # Long enough to hide the start of its threads, and then scaled to this product.
         flops = session.pick(5e9, check=1e6)
-        times = session.compare(calls | {"FMA peak": machine.fma_peak(flops)})
+        peak = machine.fma_peak(flops, pairs=machine.multiplies_pairs())
+        times = session.compare(calls | {"FMA peak": peak})
         times["FMA peak"] = Timing(
             tuple(s * matmul.flops / flops for s in times["FMA peak"].samples)
         )
@@ -81,5 +101,6 @@ def run(session: Session) -> None:
         ratios = [over_best_plain(times, over_plain), speedup(times, "FMA peak", of_peak)]
         ratios += [speedup(times, name) for name in ("usual JAX", "torch") if name in times]
         session.record_times("fused", case | {"tuned form": str(form)}, times, *ratios)
+        _each_path(session, matmul, calls["jaxcoll"])
         if shape[0] <= 16:
             _each_form(session, matmul, calls["jaxcoll"])

@@ -48,7 +48,12 @@ def run(session: Session) -> None:
         return
     trained, text = loaded
     mesh = ranks.line(2)
-    layers = {"jaxcoll": Fused(), "tuned fp8": Tuned(is_fp8=True), "tuned f32": Tuned(is_fp8=False)}
+    layers = {
+        "jaxcoll": Fused(),
+        "tuned fp8": Tuned(is_fp8=True),
+        "tuned fp8, in bf16": Tuned(is_fp8=True, in_bf16=True),
+        "tuned f32": Tuned(is_fp8=False),
+    }
     models = {name: Model(trained, linears, mesh) for name, linears in layers.items()}
     models[REFERENCE] = quality.reference(trained)
 
