@@ -21,12 +21,14 @@ ColumnFactors::ColumnFactors(const Scale& scale, Range all_columns) : scale_(sca
   int64_t gaps = 0;
   for (int64_t j = 1; j < all_columns.size(); ++j) gaps |= outer[j] - outer[j - 1] - 1;
   are_adjacent_ = gaps == 0;
+  are_sorted_ = are_adjacent_ || std::is_sorted(outer, outer + all_columns.size());
 }
 
 const float* ColumnFactors::at(Range columns, int64_t readable, int64_t inner, float* spare) const {
   if (are_adjacent_ && readable == columns.size()) return scales_of(scale_, columns.begin) + inner;
-  if (!scale_.values || !scale_.outer) {
-    std::fill_n(spare, readable, scales_of(scale_, 0)[inner]);
+  if (!scale_.values || !scale_.outer ||
+      (are_sorted_ && scale_.outer[columns.begin] == scale_.outer[columns.end - 1])) {
+    std::fill_n(spare, readable, scales_of(scale_, columns.begin)[inner]);
     return spare;
   }
   const int64_t* const outer = scale_.outer + columns.begin;

@@ -80,6 +80,7 @@ class ColumnFactors {
  private:
   const Scale& scale_;
   bool are_adjacent_ = false;  // the scales of neighbouring columns
+  bool are_sorted_ = false;
 };
 
 // Decodes and scales a block of `a`.
