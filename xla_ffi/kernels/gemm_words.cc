@@ -74,7 +74,7 @@ bool can_scale_spans(const WordLoops& loops, const Gemm& p, std::span<const Span
   if (!p.a.scale.values && !p.b.scale.values) return true;
   if (element_size(p.a) != 1 || element_size(p.b) != 1) return false;
   if (std::ssize(spans) > ceil_div(p.k, kMinMeanDepth)) return false;
-  const int64_t rows = p.a.scale.outer ? p.m : 1;
+  const int64_t rows = !p.a.scale.values ? 0 : p.a.scale.outer ? p.m : 1;
   const Span* last = nullptr;
   for (const Span& span : spans) {
     if (span.depth.begin % loops.per_word != 0) return false;

@@ -36,7 +36,7 @@ struct Table {
   alignas(kVectorBytes) T values[kCount];
 
   JAXCOLL_INLINE Words vector(int i) const {
-    return load<Words>(values + i * kVectorBytes / sizeof(T));
+    return load<Words>(reinterpret_cast<const std::byte*>(values) + i * kVectorBytes);
   }
 };
 

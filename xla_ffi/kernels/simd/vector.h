@@ -95,18 +95,18 @@ JAXCOLL_INLINE S32 lane_numbers() {
 
 JAXCOLL_INLINE int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
 
-// Takes an integer because the address may lie outside every object.
+// Takes an integer because the address may lie outside every object. kCache is the level.
 template <int kCache = 1>
 JAXCOLL_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
-                     4 - kCache);  // NOLINT(*-int-to-ptr)
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - kCache);
 }
 
 JAXCOLL_INLINE void prefetch(const void* base, int64_t offset) {
   prefetch(reinterpret_cast<uintptr_t>(base) + offset);
 }
 
-// One, two or four.
+// One, two or four lines.
 template <int kCache = 1>
 JAXCOLL_INLINE void prefetch_lines(uintptr_t address, int64_t lines) {
   prefetch<kCache>(address);
