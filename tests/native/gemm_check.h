@@ -174,6 +174,22 @@ inline void test_scale_maps(bool k_major) {
   }
 }
 
+// AVX-512 has loops of its own for a few rows and a long K.
+inline void test_long_dots() {
+  constexpr Blocks kMaps[] = {kUnscaled, kPerTensor, kPerRow, {1, 64}, {3, 128}, {kAll, 192}};
+  for (const Format& format : kOperands) {
+    for (int64_t m = 1; m <= 9; ++m) {
+      for (const int64_t k : {256, 257, 383}) {
+        const bool is_scaled = format.size() == 1;
+        const auto n = static_cast<int64_t>(1 + random_bits() % 13);
+        check_product("long dots", {format, m, k, false, is_scaled ? pick(kMaps) : kUnscaled},
+                      {format, n, k, false, is_scaled ? pick(kMaps) : kUnscaled});
+      }
+    }
+  }
+  check_product("long dots", {kE5M2, 7, 8301, false, kPerRow}, {kS8, 195, 8301, false, kPerRow});
+}
+
 // Each crosses the edges of the cache blocks, and is large enough to be shared.
 inline void test_blocks_and_teams(bool k_major) {
   constexpr int64_t kShapes[][3] = {{1, 8301, 195},  {2, 301, 4203}, {4, 4133, 193},
@@ -214,6 +230,8 @@ inline void test_all_codes(bool k_major) {
                       all_codes(format, 0, 259, k, k_major));
       }
     }
+    check_product("codes of b", {kE4M3, 3, 257, false, kPerRow},
+                  all_codes(format, 0, 259, 257, k_major));
     const Matrix b(kE4M3, 65, 37, k_major, kPerRow);
     for (const int64_t m : {3, 9, 97}) {
       for (int64_t first = 0; first < 256; first += m) {
@@ -272,8 +290,8 @@ inline void test_ends_of_memory(bool k_major) {
   };
   for (const Format& format : kOperands) {
     for (const int64_t m : kRowCounts) {
-      const Matrix a(format, m, 131, false, kUnscaled);
-      const Matrix b(format, 67, 131, k_major, kUnscaled);
+      const Matrix a(format, m, 259, false, kUnscaled);
+      const Matrix b(format, 67, 259, k_major, kUnscaled);
       const std::vector<float> wanted = multiply(a, b, 1);
       auto* const c = static_cast<float*>(place(0, std::vector<float>(wanted.size(), NAN)));
       gemm({m,
@@ -292,6 +310,7 @@ inline void test_ends_of_memory(bool k_major) {
 
 inline void test_gemm() {
   require(!is_gemm_operand(DType::kF64), "f64 is accepted as an operand");
+  test_long_dots();
   for (const bool k_major : {true, false}) {
     test_types_and_sizes(k_major);
     test_scale_maps(k_major);

@@ -1,6 +1,6 @@
 add_library(jaxcoll_kernels STATIC
-  gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc gemm_words.cc isa.cc
-  packed_weight.cc reduce.cc)
+  gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc gemm_word_dots.cc
+  gemm_words.cc isa.cc packed_weight.cc reduce.cc spans.cc)
 target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/gemm_common.h"
+#include "kernels/words.h"
 
 namespace jaxcoll {
 
@@ -19,7 +20,9 @@ void gemm(const Gemm& problem, const Team& team) {
   }
   const kernels::Isa& isa = kernels::current_isa();
   for (const kernels::WordLoops* loops : {isa.pairs, isa.singles}) {
-    if (loops && kernels::gemm_words(*loops, problem, team)) return;
+    if (!loops || !loops->decoder(problem.a.type) || !loops->decoder(problem.b.type)) continue;
+    if (kernels::gemm_word_dots(*loops, problem, team)) return;
+    if (kernels::gemm_words(*loops, problem, team)) return;
   }
   const kernels::Path& path = *isa.path;
   if (!kernels::gemm_streamed(path, problem, team)) kernels::gemm_packed(path, problem, team);

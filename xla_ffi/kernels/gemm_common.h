@@ -105,7 +105,11 @@ void gemm_packed(const Path& path, const Gemm& problem, const Team& team);
 // Decodes `b` as it reads it. False, with `c` untouched, if the problem does not suit that.
 bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team);
 
-// Multiplies unscaled words with AVX-512. False, with `c` untouched, if the problem does not suit.
+// Multiplies with AVX-512, whose words must hold both types. False, with `c` untouched, if the
+// problem does not suit.
 bool gemm_words(const WordLoops& loops, const Gemm& problem, const Team& team);
+
+// The same, as dot products of a few rows with an (n, k) weight.
+bool gemm_word_dots(const WordLoops& loops, const Gemm& problem, const Team& team);
 
 }  // namespace jaxcoll::kernels

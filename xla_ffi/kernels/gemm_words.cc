@@ -1,20 +1,13 @@
 // GEMM on the AVX-512 loops. Operands are multiplied unscaled, and both scales multiply the sum
 // over each stretch of K that shares them. A task owns a block of `c` and adds to it in place.
-#include <cmath>
 #include <vector>
 
 #include "kernels/gemm_blocks.h"
+#include "kernels/spans.h"
 #include "kernels/words.h"
 
 namespace jaxcoll::kernels {
 namespace {
-
-// A stretch of K that lies in one panel, and over which no scale changes.
-struct Span {
-  Range depth;
-  int64_t a_inner;  // as in Scale
-  int64_t b_inner;
-};
 
 // Depends on the problem alone, because it decides how sums are rounded.
 struct WordPlan {
@@ -22,22 +15,6 @@ struct WordPlan {
   int64_t panel_depth;  // divides a block's
   std::vector<Span> spans;
 };
-
-std::vector<Span> cut_spans(const Gemm& p, int64_t panel_depth) {
-  const int64_t* const a = p.a.scale.values ? p.a.scale.inner : nullptr;
-  const int64_t* const b = p.b.scale.values ? p.b.scale.inner : nullptr;
-  std::vector<Span> spans;
-  for (int64_t k = 0; k < p.k; k = spans.back().depth.end) {
-    Span span = {{k, std::min(round_up(k + 1, panel_depth), p.k)}, a ? a[k] : 0, b ? b[k] : 0};
-    for (const int64_t* inner : {a, b}) {
-      if (!inner) continue;
-      const auto differs = [&](int64_t value) { return value != inner[k]; };
-      span.depth.end = std::find_if(inner + k, inner + span.depth.end, differs) - inner;
-    }
-    spans.push_back(span);
-  }
-  return spans;
-}
 
 WordPlan make_plan(const WordLoops& loops, const Gemm& p) {
   if (p.m > 96) {
@@ -62,29 +39,6 @@ bool is_worth_words(const WordLoops& loops, const Gemm& p) {
   if (p.n * loops.per_word < kWordColumns) return false;
   if (loops.per_word == 2) return !p.transpose_b || p.m > 2;
   return p.m > (p.transpose_b ? 10 : 2);
-}
-
-// A sum of 8-bit products is zero or within 2^-32 to 2^42, so such a factor leaves it in range.
-bool is_moderate(float scale) {
-  return scale == 0 || (std::fabs(scale) >= 0x1p-60f && std::fabs(scale) <= 0x1p60f);
-}
-
-bool can_scale_spans(const WordLoops& loops, const Gemm& p, std::span<const Span> spans) {
-  constexpr int64_t kMinMeanDepth = 16;  // below which scaling the operands is faster
-  if (!p.a.scale.values && !p.b.scale.values) return true;
-  if (element_size(p.a) != 1 || element_size(p.b) != 1) return false;
-  if (std::ssize(spans) > ceil_div(p.k, kMinMeanDepth)) return false;
-  const int64_t rows = !p.a.scale.values ? 0 : p.a.scale.outer ? p.m : 1;
-  const Span* last = nullptr;
-  for (const Span& span : spans) {
-    if (span.depth.begin % loops.per_word != 0) return false;
-    if (last && last->a_inner == span.a_inner) continue;
-    for (int64_t i = 0; i < rows; ++i) {
-      if (!is_moderate(scales_of(p.a.scale, i)[span.a_inner])) return false;
-    }
-    last = &span;
-  }
-  return true;
 }
 
 class WordTask {
@@ -202,10 +156,9 @@ class WordTask {
 }  // namespace
 
 bool gemm_words(const WordLoops& loops, const Gemm& problem, const Team& team) {
-  if (!loops.decoder(problem.a.type) || !loops.decoder(problem.b.type)) return false;
   if (!is_worth_words(loops, problem)) return false;
   const WordPlan plan = make_plan(loops, problem);
-  if (!can_scale_spans(loops, problem, plan.spans)) return false;
+  if (!can_scale_spans(problem, plan.spans, loops.per_word)) return false;
   const int64_t workers = useful_workers(problem, team);
   const TaskLimits limits = {
       .min_rows = kTileRows,

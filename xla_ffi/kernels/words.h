@@ -37,6 +37,26 @@ struct WordProduct {
   bool accumulate;
 };
 
+inline constexpr int64_t kMaxWordDotRows = 8;
+
+// c = a @ b.T for an (n, k) weight that is decoded in registers. Each run starts at a multiple of
+// kWordDepthUnit, and its sums are multiplied by the scales of their row and column.
+struct WordDots {
+  const uint32_t* a;
+  int64_t a_stride;
+  int64_t rows;
+  const std::byte* b;
+  int64_t b_stride;  // in bytes
+  int64_t columns;
+  const Run* runs;
+  int64_t run_count;
+  const float* row_factors;  // by run and row
+  const float* scales;
+  const int64_t* outer;  // as in Scale
+  float* c;
+  int64_t c_stride;
+};
+
 // An odd depth ends in half a word, whose other half is zero. `ahead` loses the lines that a loop
 // has fetched.
 struct WordDecoder {
@@ -45,6 +65,7 @@ struct WordDecoder {
   void (*multiply)(const WordProduct& work, const WordPanel& b, Prefetch& ahead);
   // For an (n, k) weight, before WordLoops::multiply.
   void (*transposed_panel)(const WordPanel& work, Prefetch& ahead);
+  void (*dots)(const WordDots& work);  // may be null
 };
 
 struct WordLoops {

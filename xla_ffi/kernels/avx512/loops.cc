@@ -1,16 +1,24 @@
 // Collects the inner loops for one kind of word. The tables are constants, so loading the library
 // runs none of this file's code.
 #include "kernels/avx512/decode.h"
+#include "kernels/avx512/dots.h"
 #include "kernels/avx512/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 namespace {
 
+// The AVX2 loops are as fast at decoding 8 bits to f32.
+template <DType kType>
+constexpr decltype(WordDecoder::dots) dots() {
+  if constexpr (kPerWord == 2 || kSize<kType> > 1) return multiply_dots<kType>;
+  return nullptr;
+}
+
 template <DType kType>
 const WordDecoder* decoder_of() {
   if constexpr (kHolds<kType>) {
     static constexpr WordDecoder kDecoder = {decode_row<kType>, multiply_decoding<kType>,
-                                             decode_transposed_panel<kType>};
+                                             decode_transposed_panel<kType>, dots<kType>()};
     return &kDecoder;
   }
   return nullptr;

@@ -19,15 +19,6 @@ JAXCOLL_INLINE void add_outer(const float* a, int64_t a_stride, const F32 (&b)[k
   }
 }
 
-template <int kRows, int kWidth>
-JAXCOLL_INLINE void clear(F32 (&sums)[kRows][kWidth]) {
-  JAXCOLL_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    JAXCOLL_UNROLL
-    for (int v = 0; v < kWidth; ++v) sums[i][v] = F32{};
-  }
-}
-
 // `a` and `panel` point to the start of a step, and `i` counts from there.
 template <DType kType, int kRows>
 JAXCOLL_INLINE void add_row(const float* a, const std::byte* panel, uint64_t i,

@@ -87,6 +87,15 @@ JAXCOLL_INLINE void store(void* to, V value) {
 // Subtracting zero keeps every value, -0 included, so it compiles to the broadcast alone.
 JAXCOLL_INLINE F32 splat(float value) { return value - F32{}; }
 
+template <int kRows, int kWidth>
+JAXCOLL_INLINE void clear(F32 (&sums)[kRows][kWidth]) {
+  JAXCOLL_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    JAXCOLL_UNROLL
+    for (int v = 0; v < kWidth; ++v) sums[i][v] = F32{};
+  }
+}
+
 JAXCOLL_INLINE S32 lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   static_assert(sizeof kNumbers >= sizeof(S32));
