@@ -64,7 +64,7 @@ def _lowering(
         avals_in=body.in_avals,
         avals_out=body.out_avals,
     )
-    with _jax.inside_shard_map(mesh, check_vma):
+    with _jax.inside_shard_map(mesh, check_vma), _jax.listed_replica_groups():
         return mlir.lower_fun(lambda *args: jaxpr_as_fun(body)(*args))(ctx, *operands)
 
 

@@ -1,7 +1,7 @@
 """Every use of JAX's private modules."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,11 @@ def inside_shard_map(mesh: Mesh, check_vma: bool) -> Iterator[None]:
         config._check_vma(check_vma),
     ):
         yield
+
+
+def listed_replica_groups() -> AbstractContextManager[Any]:
+    """From 0.12.2, JAX names groups by mesh axes, and then cannot specialize symbolic shapes."""
+    return getattr(config, "use_rgv3", nullcontext)(False)
 
 
 def real_effects(all_effects: Iterable[Effect]) -> set[Effect]:
