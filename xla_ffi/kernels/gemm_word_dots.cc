@@ -17,15 +17,9 @@ bool gemm_word_dots(const WordLoops& loops, const Gemm& p, const Team& team) {
   const Scratch<uint32_t> a(p.m * stride);
   const Scratch<Run> runs(std::ssize(spans));
   const Scratch<float> row_factors(p.m * std::ssize(spans));
-  for (int64_t i = 0; i < p.m; ++i) {
-    loops.decoder(p.a.type)->row(bytes(p.a) + i * p.k * element_size(p.a), p.k,
-                                 a.data() + i * stride);
-  }
+  decode_spans(loops, p, {0, p.m}, spans, a.data(), stride, row_factors.data());
   for (int64_t s = 0; s < std::ssize(spans); ++s) {
     runs.data()[s] = {spans[s].depth.end, spans[s].b_inner};
-    for (int64_t i = 0; i < p.m; ++i) {
-      row_factors.data()[s * p.m + i] = scales_of(p.a.scale, i)[spans[s].a_inner];
-    }
   }
 
   const Scale& scale = p.b.scale;

@@ -70,18 +70,10 @@ class WordTask {
 
   // Does what all columns share.
   void prepare(Range stretch) {
-    const Operand& a = problem_.a;
-    const WordDecoder& decoder = *loops_.decoder(a.type);
     stretch_spans_ = spans_in(stretch);
     row_factors_.resize(stretch_spans_.size() * rows_.size());
-    for (int64_t i = 0; i < rows_.size(); ++i) {
-      const int64_t row = rows_.begin + i;
-      decoder.row(bytes(a) + (row * problem_.k + stretch.begin) * element_size(a), stretch.size(),
-                  a_.data() + i * a_stride_);
-      for (int64_t s = 0; s < std::ssize(stretch_spans_); ++s) {
-        row_factors_[s * rows_.size() + i] = scales_of(a.scale, row)[stretch_spans_[s].a_inner];
-      }
-    }
+    decode_spans(loops_, problem_, rows_, stretch_spans_, a_.data(), a_stride_,
+                 row_factors_.data());
   }
 
   void multiply(const WeightBlock& block) {

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "kernels/words.h"
+
 namespace jaxcoll::kernels {
 namespace {
 
@@ -44,6 +46,20 @@ bool can_scale_spans(const Gemm& p, std::span<const Span> spans, int64_t unit) {
     last = &span;
   }
   return true;
+}
+
+void decode_spans(const WordLoops& loops, const Gemm& p, Range rows, std::span<const Span> spans,
+                  uint32_t* words, int64_t stride, float* factors) {
+  const WordDecoder& decoder = *loops.decoder(p.a.type);
+  const Range depth = {spans.front().depth.begin, spans.back().depth.end};
+  for (int64_t i = 0; i < rows.size(); ++i) {
+    const int64_t row = rows.begin + i;
+    decoder.row(bytes(p.a) + (row * p.k + depth.begin) * element_size(p.a), depth.size(),
+                words + i * stride);
+    for (int64_t s = 0; s < std::ssize(spans); ++s) {
+      factors[s * rows.size() + i] = scales_of(p.a.scale, row)[spans[s].a_inner];
+    }
+  }
 }
 
 }  // namespace jaxcoll::kernels

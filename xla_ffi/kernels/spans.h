@@ -20,4 +20,8 @@ std::vector<Span> cut_spans(const Gemm& problem, int64_t max_depth);
 // Whether the spans start at multiples of `unit`, and scaling their sums is safe and worth it.
 bool can_scale_spans(const Gemm& problem, std::span<const Span> spans, int64_t unit);
 
+// Decodes rows of `a` over adjacent spans, and lists their scales by span and row.
+void decode_spans(const WordLoops& loops, const Gemm& problem, Range rows,
+                  std::span<const Span> spans, uint32_t* words, int64_t stride, float* factors);
+
 }  // namespace jaxcoll::kernels
