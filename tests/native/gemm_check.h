@@ -3,6 +3,7 @@
 
 #include <sys/mman.h>
 
+#include <future>
 #include <thread>
 #include <vector>
 
@@ -128,7 +129,7 @@ inline void check_product(const char* what, const Matrix& a, const Matrix& b, in
 
 inline constexpr Format kOperands[] = {kF32, kBF16, kF16, kE4M3, kE5M2, kS8};
 // One count of rows for each way of multiplying.
-inline constexpr int64_t kRowCounts[] = {1, 2, 3, 6, 9, 13, 50, 97};
+inline constexpr int64_t kRowCounts[] = {1, 2, 3, 4, 6, 9, 13, 50, 97};
 
 template <class Array>
 auto pick(const Array& options) {
@@ -172,6 +173,14 @@ inline void test_scale_maps(bool k_major) {
       }
     }
   }
+}
+
+// The last run starts within a step of the end of `a`. A new thread has no larger scratch to reuse.
+inline void test_short_last_run() {
+  std::async(std::launch::async, [] {
+    check_product("a short last run", {kE4M3, 3, 48, false, kPerRow},
+                  {kE4M3, 64, 48, true, {1, 5}});
+  }).get();
 }
 
 // AVX-512 has loops of its own for a few rows and a long K.
@@ -225,10 +234,12 @@ inline void test_all_codes(bool k_major) {
   for (const Format& format : {kE4M3, kE5M2, kS8}) {
     for (const int64_t m : kRowCounts) {
       for (const int64_t k : {1, 37, 64}) {
-        // With AVX-512, only a scaled `a` of 8 bits reaches the loops over words.
-        check_product("codes of b", {k == 64 ? kF32 : kE4M3, m, k, false, kPerRow},
+        check_product("codes of b", {kF32, m, k, false, kPerRow},
                       all_codes(format, 0, 259, k, k_major));
       }
+      // With AVX-512, only a scaled `a` of 8 bits reaches the loops over words.
+      check_product("codes of b", {kE4M3, m, 37, false, kPerRow},
+                    all_codes(format, 0, 259, 37, k_major));
     }
     check_product("codes of b", {kE4M3, 3, 257, false, kPerRow},
                   all_codes(format, 0, 259, 257, k_major));
@@ -269,7 +280,9 @@ inline void test_extreme_scales(bool k_major) {
   // One extreme row changes how the others are computed, and must do so for every team alike.
   Matrix a(kE4M3, 40, 5000, false, kPerRow);
   a.scales[0] = 1e25f;
-  check_product("one extreme row", a, {kE4M3, 70, 5000, k_major, kPerRow});
+  for (const int64_t n : {50, 70}) {
+    check_product("one extreme row", a, {kE4M3, n, 5000, k_major, kPerRow});
+  }
   for (const float scale : {0.0f, INFINITY, NAN}) {
     Matrix blocks(kE4M3, 13, 96, false, {1, 32});
     blocks.scales.back() = scale;
@@ -310,6 +323,7 @@ inline void test_ends_of_memory(bool k_major) {
 
 inline void test_gemm() {
   require(!is_gemm_operand(DType::kF64), "f64 is accepted as an operand");
+  test_short_last_run();
   test_long_dots();
   for (const bool k_major : {true, false}) {
     test_types_and_sizes(k_major);

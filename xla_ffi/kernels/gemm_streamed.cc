@@ -155,7 +155,8 @@ bool gemm_streamed(const Path& path, const Gemm& problem, const Team& team) {
   if (!suits(path, problem)) return false;
   const Decoder& decoder = path.decoder(problem.b.type);
   const int64_t stride = padded_stride(problem.k);
-  const Scratch<float> a(problem.m * stride);
+  // Slabs read whole steps from wherever a run starts.
+  const Scratch<float> a(problem.m * stride + kTileStep);
   decode_a(path, problem, {0, problem.m}, {0, problem.k}, a.data(), stride);
   const float gain = uses_slabs(problem) ? decoder.compact_gain : decoder.streamed_gain;
   for (int64_t i = 0; element_size(problem.b) == 1 && i < problem.m; ++i) {
