@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(xla_ffi/kernels)
 target_sources(jaxcoll_kernels PRIVATE xla_ffi/kernels/layout.cc)
 
-file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/runtime/*.cc xla_ffi/ops/*.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/cpu/runtime/*.cc xla_ffi/cpu/ops/*.cc)
 add_library(jaxcoll_core STATIC ${core_sources})
 set_target_properties(jaxcoll_core jaxcoll_kernels PROPERTIES UNITY_BUILD ${JAXCOLL_UNITY}
                                                               UNITY_BUILD_BATCH_SIZE 13)

@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 import jaxcoll
-from jaxcoll._timing import format_seconds
+from jaxcoll._src.timing import format_seconds
 
 Contenders = Mapping[str, Callable[[], Any]]
 Row = tuple[str, Contenders, int]  # the case, who runs it, and the ops in one call

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxcoll
-from jaxcoll import _native, _settings
+from jaxcoll import _native
+from jaxcoll._src.core import settings
 
 SOURCES = Path(__file__).parent / "native"
 
@@ -30,7 +31,7 @@ def two_cores() -> list[int]:
 
 
 def _vector_path() -> str:
-    _settings.load()
+    settings.load()
     return _native.vector_path()
 
 

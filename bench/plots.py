@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 
 from bench.results import Ratio, Results, Row
 from bench.tables import format_bytes, format_ratio
-from jaxcoll._timing import format_seconds
+from jaxcoll._src.timing import format_seconds
 
 COLOURS = ["#1f63b5", "#e08214", "#2e9e6b", "#9467bd", "#c23b4b"]  # jaxcoll comes first
 

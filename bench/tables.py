@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from bench.results import Ratio, Results, Row
-from jaxcoll._timing import format_seconds
+from jaxcoll._src.timing import format_seconds
 
 _GENERATED = re.compile(r"(<!-- bench: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -5,24 +5,24 @@ import pkgutil
 # In a checkout this folder shadows the installed one, which alone holds the extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxcoll._buffer import SymmetricBuffer, symmetric_zeros
-from jaxcoll._experts import Routing, combine, combine_topk, dispatch, dispatch_topk
-from jaxcoll._export import Program, deserialize, export
-from jaxcoll._gather import all_gather, psum_scatter
-from jaxcoll._matmul import (
+from jaxcoll._src.collectives.gather import all_gather, psum_scatter
+from jaxcoll._src.collectives.permute import all_to_all, broadcast, ppermute
+from jaxcoll._src.collectives.ragged import ragged_all_to_all
+from jaxcoll._src.collectives.reduce import pmax, pmean, pmin, psum
+from jaxcoll._src.core.hosts import initialize
+from jaxcoll._src.experts.dispatch import Routing, combine, combine_topk, dispatch, dispatch_topk
+from jaxcoll._src.export.program import Program, deserialize, export
+from jaxcoll._src.matmul.fused import (
     fused_all_gather_matmul,
     fused_all_gather_scaled_matmul,
     fused_matmul_reduce_scatter,
     fused_scaled_matmul_reduce_scatter,
 )
-from jaxcoll._messages import create_token, recv, send
-from jaxcoll._one_sided import barrier, fetch_add, get, put, signal, wait
-from jaxcoll._permute import all_to_all, broadcast, ppermute
-from jaxcoll._processes import initialize
-from jaxcoll._ragged import ragged_all_to_all
-from jaxcoll._reduce import pmax, pmean, pmin, psum
-from jaxcoll._scales import quantize
-from jaxcoll._timing import Comparison, Timing, compare
+from jaxcoll._src.matmul.scaling import quantize
+from jaxcoll._src.memory.buffers import SymmetricBuffer, symmetric_zeros
+from jaxcoll._src.memory.messages import create_token, recv, send
+from jaxcoll._src.memory.one_sided import barrier, fetch_add, get, put, signal, wait
+from jaxcoll._src.timing import Comparison, Timing, compare
 from jaxcoll._version import __version__
 
 __all__ = [

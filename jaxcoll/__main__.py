@@ -1,5 +1,5 @@
 import sys
 
-from jaxcoll._cli import main
+from jaxcoll._src.cli.commands import main
 
 sys.exit(main())

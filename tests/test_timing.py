@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxcoll import _timing
-from jaxcoll._timing import Timing, compare, format_seconds
+from jaxcoll._src import timing
+from jaxcoll._src.timing import Timing, compare, format_seconds
 
 
 class Clock:
@@ -27,16 +27,16 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(_timing, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     return clock
 
 
 def test_the_median_ignores_warm_up_and_outliers(clock):
     f = clock.function("f", 500, 400, 1, 90, 3, 2, 4)
-    timing = compare({"f": f}, rounds=5, calls=1)["f"]
-    assert timing.samples == (1, 90, 3, 2, 4)
-    assert timing.median == 3
-    assert timing.spread == pytest.approx(2 / 3)
+    result = compare({"f": f}, rounds=5, calls=1)["f"]
+    assert result.samples == (1, 90, 3, 2, 4)
+    assert result.median == 3
+    assert result.spread == pytest.approx(2 / 3)
 
 
 def test_rounds_interleave_and_rotate(clock):

@@ -8,10 +8,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/runtime/buffers.h"
+#include "cpu/runtime/engine.h"
 #include "handlers/entry.h"
 #include "kernels/isa.h"
-#include "runtime/buffers.h"
-#include "runtime/engine.h"
 
 namespace nb = nanobind;
 

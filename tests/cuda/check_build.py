@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import jaxcoll
-from jaxcoll import _cuda, _cuda_module, _native
+from jaxcoll import _native
+from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.cuda import extension
 
 TALKERS = {"Move", "Fold", "CarryRows", "Shift", "Touch"}
 
@@ -34,15 +36,15 @@ def check_ptx(path):
 
 def check_module(folder):
     jaxcoll.__path__ = [folder, *jaxcoll.__path__]
-    module = _cuda_module.native()
+    module = extension.native()
     assert Path(module.__file__).parent.samefile(folder)
-    assert _cuda.status().startswith("built with CUDA 13.")
+    assert cuda.status().startswith("built with CUDA 13.")
     assert module.targets().keys() == _native.targets().keys()
-    assert (module.MAX_DEVICES, module.MAX_DIMS) == (_cuda.MAX_DEVICES, _cuda.MAX_DIMS)
-    stub = (Path(_cuda.__file__).parent / "_cuda_native.pyi").read_text()
+    assert (module.MAX_DEVICES, module.MAX_DIMS) == (cuda.MAX_DEVICES, cuda.MAX_DIMS)
+    stub = (Path(jaxcoll.__file__).parent / "_cuda_native.pyi").read_text()
     declared = set(re.findall(r"(?m)^(?:def )?(\w+)[(:]", stub))
     assert declared == {name for name in dir(module) if not name.startswith("_")}
-    _cuda_module.load_cublas()  # finds every function that we call
+    extension.load_cublas()  # finds every function that we call
 
 
 if __name__ == "__main__":

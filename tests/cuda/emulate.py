@@ -60,11 +60,13 @@ def install(folder):
     _redirect_targets()
 
     import jaxcoll
-    from jaxcoll import _buffer, _cuda, _cuda_buffers, _cuda_module, _cuda_peers
+    from jaxcoll._src.cuda import backend as cuda
+    from jaxcoll._src.cuda import extension, gpu_buffers, gpus
+    from jaxcoll._src.memory import buffers
 
     jaxcoll.__path__ = [str(folder), *jaxcoll.__path__]
-    _buffer._Kind.memory = property(lambda kind: _cuda.memory(kind.mesh))
-    _cuda._has_fp8 = lambda device: True
-    _cuda_module.cublas_path = lambda: str(folder / "libfake_cublas.so")
-    _cuda_peers.is_gpu = lambda device: True
-    _cuda_peers.ordinal = _cuda_buffers.ordinal = lambda device: device.id
+    buffers._Kind.memory = property(lambda kind: cuda.memory(kind.mesh))
+    cuda._has_fp8 = lambda device: True
+    extension.cublas_path = lambda: str(folder / "libfake_cublas.so")
+    gpus.is_gpu = lambda device: True
+    gpus.ordinal = gpu_buffers.ordinal = lambda device: device.id

@@ -9,7 +9,7 @@
 
 #include "cuda/failure.h"
 #include "executor.h"
-#include "runtime/error.h"
+#include "protocol/error.h"
 
 namespace jaxcoll::gpu::test {
 

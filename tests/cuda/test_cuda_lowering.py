@@ -9,7 +9,8 @@ import pytest
 from jax.interpreters import mlir
 
 import jaxcoll
-from jaxcoll import _cuda, _cuda_module
+from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.cuda import extension
 
 W = 4
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -123,7 +124,7 @@ def test_native_lowers_to_a_custom_call(name, monkeypatch):
 @pytest.mark.parametrize("name", PURE)
 def test_lax_and_auto_lower_to_xla(name, setting, monkeypatch):
     monkeypatch.setenv("JAXCOLL_BACKEND", setting)
-    monkeypatch.setattr(_cuda_module, "is_available", lambda: True)
+    monkeypatch.setattr(extension, "is_available", lambda: True)
     # Checks of traced values raise from a callback, and JAX asks a live client to wrap that.
     client = jax.devices()[0].client
     monkeypatch.setattr(mlir.ModuleContext, "get_backend", lambda *_, **options: client)
@@ -136,8 +137,8 @@ def test_lax_and_auto_lower_to_xla(name, setting, monkeypatch):
 @pytest.mark.parametrize("is_built", [False, True])
 def test_once_trusted_auto_needs_the_module(is_built, monkeypatch):
     monkeypatch.setenv("JAXCOLL_BACKEND", "auto")
-    monkeypatch.setattr(_cuda, "HAS_RUN_ON_A_GPU", True)
-    monkeypatch.setattr(_cuda_module, "is_available", lambda: is_built)
+    monkeypatch.setattr(cuda, "HAS_RUN_ON_A_GPU", True)
+    monkeypatch.setattr(extension, "is_available", lambda: is_built)
     assert bool(targets(lower(lambda x: jaxcoll.psum(x, "x"), X))) == is_built
 
 

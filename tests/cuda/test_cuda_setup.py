@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 import jaxcoll
-from jaxcoll import _cuda, _cuda_module, _cuda_peers
+from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.cuda import extension, gpus
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -20,33 +21,33 @@ ROOT = Path(__file__).resolve().parents[2]
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """The only place where the module is looked for."""
-    monkeypatch.setattr(_cuda_module, "NAME", "stand_in_for_cuda_native")
+    monkeypatch.setattr(extension, "NAME", "stand_in_for_cuda_native")
     monkeypatch.syspath_prepend(tmp_path)
-    _cuda_module.native.cache_clear()
+    extension.native.cache_clear()
     return tmp_path
 
 
 def break_module(folder):
     suffix = importlib.machinery.EXTENSION_SUFFIXES[0]
-    (folder / f"{_cuda_module.NAME}{suffix}").write_bytes(b"not a library" * 100)
+    (folder / f"{extension.NAME}{suffix}").write_bytes(b"not a library" * 100)
     importlib.invalidate_caches()
 
 
 def test_missing_and_broken_modules_differ(folder):
-    assert _cuda.status().startswith("not built. Build it from the source with `pip install . -C")
+    assert cuda.status().startswith("not built. Build it from the source with `pip install . -C")
     break_module(folder)
-    assert _cuda.status().startswith("built, but it fails to load: ")
-    assert "invalid ELF header" in _cuda.status()
+    assert cuda.status().startswith("built, but it fails to load: ")
+    assert "invalid ELF header" in cuda.status()
 
 
 def test_status_says_that_no_gpu_has_run_it():
-    assert "compiled and host-tested but has not run on a GPU" in _cuda.status()
+    assert "compiled and host-tested but has not run on a GPU" in cuda.status()
 
 
 @pytest.mark.parametrize(("is_broken", "reason"), [(False, "not built"), (True, "built, but")])
 def test_an_op_on_a_gpu_gives_the_reason(is_broken, reason, folder, monkeypatch):
     monkeypatch.setenv("JAXCOLL_BACKEND", "native")
-    monkeypatch.setattr(_cuda_peers, "is_gpu", lambda device: True)
+    monkeypatch.setattr(gpus, "is_gpu", lambda device: True)
     if is_broken:
         break_module(folder)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
@@ -60,7 +61,7 @@ def test_an_op_on_a_gpu_gives_the_reason(is_broken, reason, folder, monkeypatch)
 def test_a_wrong_error_mode_is_refused(monkeypatch):
     monkeypatch.setenv("JAXCOLL_CUDA_ERRORS", "never")
     with pytest.raises(ValueError, match="JAXCOLL_CUDA_ERRORS='never' is not one of"):
-        _cuda_module.configure()
+        extension.configure()
 
 
 def test_the_benchmark_runs_every_row():

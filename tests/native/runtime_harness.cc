@@ -12,9 +12,9 @@
 #include <random>
 #include <thread>
 
-#include "ops/ops.h"
-#include "runtime/buffers.h"
-#include "runtime/engine.h"
+#include "cpu/ops/ops.h"
+#include "cpu/runtime/buffers.h"
+#include "cpu/runtime/engine.h"
 
 // Mostly nothing, often a moment, and now and then long enough for the peers to park.
 void jaxcoll_jitter() {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/requests.h"
-#include "runtime/site.h"
+#include "cpu/runtime/site.h"
+#include "protocol/requests.h"
 
 namespace jaxcoll::test {
 

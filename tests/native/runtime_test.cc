@@ -7,7 +7,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/memory.h"
+#include "cpu/runtime/memory.h"
 #include "runtime_harness.h"
 
 namespace jaxcoll::test {

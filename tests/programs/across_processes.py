@@ -1,4 +1,4 @@
-"""What each process of a job runs in tests/test_processes.py. Each checks its own shards."""
+"""What each process of a job runs in tests/core/test_processes.py. Each checks its own shards."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Exports that are loaded and specialized, which tests/test_export.py runs in fresh processes."""
+"""Exports that test_export.py loads and specializes in fresh processes."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ def spec(shape, dtype=np.float32, **options):
 
 
 def exported_layer(mesh):
-    """tests/data/layer-v1.jaxcoll holds this layer, so its meaning must not change."""
+    """tests/export/data/layer-v1.jaxcoll holds this layer, so its meaning must not change."""
     traces = []
 
     def layer(x, weights):

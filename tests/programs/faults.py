@@ -1,4 +1,4 @@
-"""Jobs in which something goes wrong, for tests/test_faults.py."""
+"""Jobs in which something goes wrong, for tests/core/test_faults.py."""
 
 import contextlib
 import os
@@ -14,11 +14,11 @@ from programs.across_processes import check, spread
 from support import distinct, fails_at_run_time, make_mesh, on_each
 
 import jaxcoll
-from jaxcoll import _jax
+from jaxcoll._src.core import jax_private
 
 
 def meet(name):
-    _jax.key_value_store().wait_at_barrier(name, 200_000)
+    jax_private.key_value_store().wait_at_barrier(name, 200_000)
 
 
 def psum_on(mesh, axis="x"):

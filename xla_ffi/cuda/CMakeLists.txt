@@ -27,7 +27,7 @@ target_link_libraries(jaxcoll_cuda_host PUBLIC jaxcoll_handlers ${CMAKE_DL_LIBS}
 
 function(jaxcoll_add_cuda_module name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jaxcoll
-                      ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/module.cc ${ARGN})
+                      ${PROJECT_SOURCE_DIR}/xla_ffi/cuda_module.cc ${ARGN})
   target_link_libraries(${name} PRIVATE jaxcoll_cuda_host jaxcoll_cuda_plan jaxcoll_handlers)
 endfunction()
 

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "runtime/error.h"
+#include "protocol/error.h"
 
 namespace jaxcoll::gpu {
 namespace {

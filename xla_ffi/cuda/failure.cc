@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "ops/faults.h"
+#include "protocol/faults.h"
 
 namespace jaxcoll::gpu {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "cuda/cublas.h"
 #include "cuda/plan.h"
-#include "runtime/placement.h"
+#include "protocol/placement.h"
 
 namespace jaxcoll::gpu {
 

@@ -3,7 +3,7 @@
 #include <charconv>
 
 #include "cuda/state.h"
-#include "runtime/error.h"
+#include "protocol/error.h"
 
 namespace jaxcoll::gpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/error.h"
+#include "protocol/error.h"
 
 namespace jaxcoll::gpu {
 namespace {

@@ -41,7 +41,7 @@ class Queue {
   virtual void join() = 0;
 };
 
-// `workspace` is the results that jaxcoll/_cuda_workspace.py adds to the call.
+// `workspace` is the results that jaxcoll/_src/cuda/workspaces.py adds to the call.
 void plan(Queue& queue, const Call& call, const Request& request, std::span<const Array> workspace);
 void plan_matmul(Queue& queue, const Call& call, const MatmulReduceScatter& request,
                  std::span<const Array> workspace);

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/plan.h"
-#include "runtime/error.h"
+#include "protocol/error.h"
 
 namespace jaxcoll::gpu {
 namespace {

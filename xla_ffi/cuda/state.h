@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "runtime/limits.h"
+#include "protocol/limits.h"
 
 namespace jaxcoll::gpu {
 

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "cuda/state.h"
-#include "ops/requests.h"
+#include "protocol/requests.h"
 
 namespace jaxcoll::gpu {
 

@@ -1,7 +1,7 @@
 // The CPU back end: starts an op, and hands it to the runtime if it has to wait.
+#include "cpu/ops/ops.h"
+#include "cpu/runtime/engine.h"
 #include "handlers/entry.h"
-#include "ops/ops.h"
-#include "runtime/engine.h"
 
 namespace jaxcoll {
 namespace {

@@ -6,7 +6,7 @@
 #include "cuda/gpu.h"
 #include "cuda/memory.h"
 #include "handlers/entry.h"
-#include "runtime/hash.h"
+#include "protocol/hash.h"
 
 namespace jaxcoll {
 namespace {

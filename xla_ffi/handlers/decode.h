@@ -8,7 +8,7 @@
 #include <span>
 
 #include "handlers/frame.h"
-#include "ops/requests.h"
+#include "protocol/requests.h"
 
 namespace jaxcoll {
 

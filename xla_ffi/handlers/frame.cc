@@ -3,7 +3,7 @@
 #include <mutex>
 #include <string_view>
 
-#include "runtime/hash.h"
+#include "protocol/hash.h"
 
 // Every argument structure of the C interface starts with its size and an extension pointer.
 #define JAXCOLL_ARGS(name, ...) \

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/requests.h"
-#include "runtime/placement.h"
+#include "protocol/placement.h"
+#include "protocol/requests.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace jaxcoll {

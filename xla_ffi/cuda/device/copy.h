@@ -3,7 +3,7 @@
 
 #include "cuda/device/atomics.h"
 #include "cuda/state.h"
-#include "runtime/pieces.h"
+#include "protocol/pieces.h"
 
 namespace jaxcoll::gpu {
 

@@ -10,7 +10,7 @@
 
 #include "cuda/device/copy.h"
 #include "cuda/device/watch.h"
-#include "runtime/hash.h"
+#include "protocol/hash.h"
 
 namespace jaxcoll::gpu {
 

@@ -6,7 +6,7 @@
 
 #include "cuda/device/atomics.h"
 #include "cuda/state.h"
-#include "ops/faults.h"
+#include "protocol/faults.h"
 
 namespace jaxcoll::gpu {
 

@@ -1,1 +1,0 @@
-"""Small programs on jaxcoll, each checked against one device: `python -m bench.examples`."""

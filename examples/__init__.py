@@ -1,0 +1,1 @@
+"""Small programs on jaxcoll, each checked against one device: `python -m examples`."""

@@ -1,0 +1,1 @@
+"""The collectives that lax also has, and broadcast."""

@@ -1,0 +1,1 @@
+"""What every op shares: groups, tracing, routes, lowering and settings."""

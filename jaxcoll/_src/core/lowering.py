@@ -1,0 +1,255 @@
+"""Gives a primitive its two lowerings: a custom call, and a lax expression.
+
+Both are ordinary JAX functions of the primitive's operands and parameters. The native one takes a
+`NativeCall` first.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+from jaxcoll._src.core import jax_private, routes, storage, tracing
+from jaxcoll._src.core.groups import Group
+from jaxcoll._src.cuda import backend as cuda
+
+TARGET_PREFIX = "jaxcoll_v1_"
+
+Result = tuple[Sequence[tracing.Dim], Any]  # shape and dtype
+
+
+@dataclass(frozen=True)
+class SharedMemoryEffect(Effect):
+    """Keeps an op whose results are dropped. Handles and tokens order the ops, not this."""
+
+    __module__ = "jaxcoll._lowering"  # the path by which stored programs name it
+
+    def __str__(self) -> str:
+        return "jaxcoll.SharedMemory"
+
+
+shared_memory_effect = SharedMemoryEffect()
+jax_private.allow_effect(SharedMemoryEffect)
+
+
+@dataclass(frozen=True)
+class NativeCall:
+    """Emits a custom call for one group. xla_ffi/handlers/decode.cc reads what it is given."""
+
+    group: Group
+    placement: routes.Placement
+    platform: str
+    has_side_effect: bool
+
+    def __call__(
+        self,
+        target: str,
+        operands: Sequence[Any],
+        results: Sequence[Result],
+        params: Sequence[int] = (),
+        *,
+        detail: str = "",
+        aliases: Mapping[int, int] | None = None,
+    ) -> list[jax.Array]:
+        operands = [x.astype(storage.unpacked(x.dtype)) for x in operands]
+        stored = [(tuple(shape), storage.unpacked(dtype)) for shape, dtype in results]
+        if self.platform == "cuda":
+            stored += cuda.workspace(target, operands, stored, params, self.group.size)
+        # The handler checks the position against the table, which catches a program that was moved.
+        position = _partition_id_p.bind() if self.group.on_mesh else np.int32(-1)
+        outputs = _custom_call_primitive(self.group.op).bind(
+            position,
+            *operands,
+            call=self,
+            target=target,
+            results=tuple(stored),
+            params=tuple(int(param) for param in params),
+            detail=detail,
+            aliases=tuple((aliases or {}).items()),
+        )
+        return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=False)]
+
+
+def _int64s(values: Sequence[int]) -> ir.Attribute:
+    return ir.DenseI64ArrayAttr.get(list(values))
+
+
+def _custom_call_lowering(
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    call: NativeCall,
+    target: str,
+    results: Sequence[Result],
+    params: Sequence[int],
+    detail: str,
+    aliases: Sequence[tuple[int, int]],
+) -> Any:
+    # The program's name keeps concurrent compilations from disturbing each other's numbering.
+    program = ctx.module_context.module.operation.attributes["sym_name"]
+    avals: Any = (*ctx.avals_in, *ctx.avals_out)
+    types = [(aval.shape, aval.dtype.name) for aval in avals]
+    site = f"{program} {target} {call.group.op} {detail} {types}"
+    attributes = {
+        "name": ir.StringAttr.get(call.group.op),
+        "detail": ir.StringAttr.get(detail),
+        "site": ir.StringAttr.get(hashlib.sha256(site.encode()).hexdigest()[:16]),
+        "devices": _int64s(call.placement.devices),
+        "group_of": _int64s(call.placement.group_of),
+        "rank_of": _int64s(call.placement.rank_of),
+        "params": _int64s(params),
+    }
+    lower = jax.ffi.ffi_lowering(
+        TARGET_PREFIX + target,
+        backend_config=attributes,
+        has_side_effect=call.has_side_effect,
+        operand_output_aliases={operand + 1: result for operand, result in aliases},
+    )
+    return lower(ctx, *operands)
+
+
+@cache
+def _custom_call_primitive(op: str) -> Primitive:
+    """One for each op, since profiles show an instruction under the name of its primitive."""
+    primitive = Primitive("jaxcoll_" + op.partition("[")[0].replace(" ", "_"))
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(
+        lambda _, first, *rest, results, **params: [tracing.derive(first, *r) for r in results]
+    )
+    mlir.register_lowering(primitive, _custom_call_lowering)
+    return primitive
+
+
+_partition_id_p = Primitive("partition_id")
+_partition_id_p.def_abstract_eval(lambda: ShapedArray((), np.dtype(np.uint32)))
+mlir.register_lowering(_partition_id_p, lambda ctx: [stablehlo.partition_id()])
+
+
+def _fully_manual(
+    function: Callable[..., Any], rest: set[Any], crossed: Sequence[int] | None
+) -> Callable[..., Any]:
+    """XLA cannot partition a custom call, so the `rest` of the axes become manual around it.
+
+    They replicate it, but for explicit shardings of dimensions that a collective does not cross.
+    """
+
+    def wrapped(*operands: jax.Array) -> Any:
+        spec = jax.P()
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            if crossed is not None:
+                given = jax.typeof(operands[0]).sharding.spec
+                spec = jax.P(*(None if d in crossed else axes for d, axes in enumerate(given)))
+            operands = jax.sharding.reshard(operands, spec)
+        return jax.shard_map(
+            function, in_specs=spec, out_specs=spec, axis_names=rest, check_vma=False
+        )(*operands)
+
+    return wrapped
+
+
+Chooser = Callable[[routes.Use], bool]
+
+
+@dataclass(frozen=True)
+class _Lowerings:
+    primitive: Primitive
+    native: Callable[..., Any]
+    fallback: Callable[..., Any] | None
+    is_native: Chooser
+    crosses: Sequence[str] | None
+
+    def lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+        group: Group = params["group"]
+        axis_context = ctx.module_context.axis_context
+        mesh: Any = axis_context.mesh if group.on_mesh else None
+        if not group.axes and getattr(axis_context, "num_devices", 0) != 1:
+            raise ValueError(
+                f"{group.op}: axis_name=None is for one-device programs. "
+                "Inside jax.shard_map, name an axis"
+            )
+        function: Callable[..., Any]
+        is_pure = self.fallback is not None
+        if is_pure and all(0 in aval.shape for aval in ctx.avals_out):
+            # XLA would drop the custom call, and some of its own collectives refuse this.
+            return mlir.lower_fun(lambda *_: [ad.zeros_like_aval(y) for y in ctx.avals_out])(
+                ctx, *operands
+            )
+        use = routes.Use(self.primitive.name, is_pure, ctx.avals_in, params, mesh, platform)
+        is_native = self.is_native(use)
+        if is_native:
+            if platform == "cuda":
+                cuda.prepare(group, mesh)
+            call = NativeCall(group, routes.place(group, mesh), platform, not is_pure)
+            function = partial(self.native, call, **params)
+        else:
+            assert self.fallback is not None
+            function = partial(self.fallback, **params)
+        rest = set(mesh.axis_names) - axis_context.manual_axes if mesh is not None else set()
+        # lax's reduce-scatter cannot take explicit shardings either.
+        if rest and (is_native or jax.sharding.get_abstract_mesh().explicit_axes):
+            crossed = None if self.crosses is None else [params[name] for name in self.crosses]
+            function = _fully_manual(function, rest, crossed)
+        # Tracing has settled the varying axes, and they mean nothing to XLA.
+        with jax_private.untracked_varying_axes():
+            untracked = [tracing.with_varying(aval, ()) for aval in ctx.avals_in]
+            inner = ctx.replace(avals_in=untracked)
+            lower = mlir.lower_fun(lambda *args: function(*args), self.primitive.multiple_results)
+            return lower(inner, *operands)
+
+
+def register(
+    primitive: Primitive,
+    native: Callable[..., Any],
+    fallback: Callable[..., Any] | None,
+    is_native: Chooser = routes.is_native,
+    *,
+    crosses: Sequence[str] | None = None,
+) -> None:
+    """The primitive has a parameter `group`. One without a fallback has side effects.
+
+    If it has one operand, `crosses` names the parameters that are dimensions it moves data along.
+    """
+    lowerings = _Lowerings(primitive, native, fallback, is_native, crosses)
+    mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
+    for platform in routes.NATIVE_PLATFORMS:
+        mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)
+    jax_private.depends_on_devices(primitive)
+    jax_private.run_eagerly(primitive)
+
+
+def batch_in_sequence(
+    primitive: Primitive, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[Any, Any]:
+    """The batching rule that always applies: one call for each element."""
+    mapped = {i: jax.numpy.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
+
+    def one(elements: dict[int, jax.Array]) -> Any:
+        return primitive.bind(*(elements.get(i, x) for i, x in enumerate(operands)), **params)
+
+    results = lax.map(one, mapped)
+    return results, [0] * len(results) if primitive.multiple_results else 0
+
+
+def refuse_transformations(primitive: Primitive) -> None:
+    """For ops with side effects, which have neither a derivative nor a batched form."""
+
+    def differentiate(*_: Any, group: Group, **params: Any) -> Any:
+        raise TypeError(
+            f"{group.op} cannot be differentiated. Use jaxcoll.ppermute, which can, "
+            "or lax.stop_gradient on its data"
+        )
+
+    def batch(*_: Any, group: Group, **params: Any) -> Any:
+        raise TypeError(f"{group.op} cannot be used under vmap. Give it the whole batch at once")
+
+    ad.primitive_jvps[primitive] = differentiate
+    batching.primitive_batchers[primitive] = batch

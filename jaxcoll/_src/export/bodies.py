@@ -1,0 +1,98 @@
+"""Exports the function inside a shard_map on its own.
+
+JAX cannot specialize symbolic shapes within a shard_map, but can in a module that one calls. So the
+per-device function becomes such a module, lowered as if it were inside already.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.export import DisabledSafetyCheck, Exported
+from jax.extend import mlir as portable
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+from jax.sharding import Mesh
+
+from jaxcoll import _native
+from jaxcoll._src.core import jax_private
+
+_CONFIG = "mhlo.backend_config"
+
+
+def witness(x: Any) -> jax.ShapeDtypeStruct:
+    """An empty array with the global shape of `x` in it, from which JAX solves the symbols."""
+    return jax.ShapeDtypeStruct((0, *x.shape), np.int32)
+
+
+def export_body(
+    name: str,
+    jaxpr: ClosedJaxpr,
+    trees: tuple[Any, Any],
+    witnesses: Sequence[jax.ShapeDtypeStruct],
+    mesh: Mesh,
+    check_vma: bool,
+) -> Exported:
+    """The result takes the witnesses, and the arguments as one tree."""
+    in_tree, out_tree = trees
+
+    def body(shapes: Any, arguments: Any) -> Any:
+        leaves = jax.tree.leaves(arguments)
+        return out_tree.unflatten(_body_p.bind(*leaves, body=jaxpr, mesh=mesh, check_vma=check_vma))
+
+    body.__name__ = name
+    local = in_tree.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jaxpr.in_avals)
+    allowed = [DisabledSafetyCheck.custom_call(target) for target in _native.targets()]
+    with jax.set_mesh(None):
+        return jax.export.export(jax.jit(body), disabled_checks=allowed)(list(witnesses), local)
+
+
+def _abstract(*_: ShapedArray, body: ClosedJaxpr, **params: Any) -> Any:
+    return [ShapedArray(y.shape, y.dtype) for y in body.out_avals], jax_private.real_effects(
+        body.effects
+    )
+
+
+def _lowering(
+    ctx: mlir.LoweringRuleContext, *operands: Any, body: ClosedJaxpr, mesh: Mesh, check_vma: bool
+) -> Any:
+    inside = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
+    ctx = ctx.replace(
+        module_context=ctx.module_context.replace(axis_context=inside),
+        avals_in=body.in_avals,
+        avals_out=body.out_avals,
+    )
+    with jax_private.inside_shard_map(mesh, check_vma), jax_private.listed_replica_groups():
+        return mlir.lower_fun(lambda *args: jaxpr_as_fun(body)(*args))(ctx, *operands)
+
+
+_body_p = Primitive("jaxcoll_exported_body")
+_body_p.multiple_results = True
+_body_p.def_effectful_abstract_eval(_abstract)
+mlir.register_lowering(_body_p, _lowering)
+
+
+def move_to(exported: Exported, devices: Sequence[int]) -> Exported:
+    """Replaces the table of device ids that each custom call carries."""
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        attributes = operation.attributes
+        is_call = operation.name == "stablehlo.custom_call"
+        if is_call and ir.StringAttr(attributes["call_target_name"]).value in _native.targets():
+            entries: Any = ir.DictAttr(attributes[_CONFIG])
+            config = {entry.name: entry.attr for entry in entries}
+            config["devices"] = ir.DenseI64ArrayAttr.get(list(devices))
+            attributes[_CONFIG] = ir.DictAttr.get(config)
+        return ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context():
+        module = exported.mlir_module(serialized=False)
+        module.operation.walk(visit)
+        code = mlir.module_to_bytecode(module)
+    stored = portable.serialize_portable_artifact(code, stablehlo.get_current_version())
+    return dataclasses.replace(exported, mlir_module_serialized=stored)

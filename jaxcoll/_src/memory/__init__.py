@@ -1,0 +1,1 @@
+"""Symmetric buffers, one-sided ops and messages."""

@@ -1,0 +1,194 @@
+"""Symmetric buffers: creating, reading and freeing them."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcoll import _native
+from jaxcoll._src.core import hosts, settings, storage, tracing
+from jaxcoll._src.cuda import backend as cuda
+
+_MAX_BYTES = 2**60
+
+_creating = threading.Lock()
+_next_id = 1
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What a compiled program depends on. It leaves out the id, so one program serves many."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    mesh: Mesh
+
+    @property
+    def stored(self) -> np.dtype:
+        return storage.unpacked(self.dtype)
+
+    @property
+    def memory(self) -> Any:
+        return _native if self.mesh.local_devices[0].platform == "cpu" else cuda.memory(self.mesh)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
+
+
+@jax.tree_util.register_pytree_node_class
+class SymmetricBuffer:
+    """A handle to one buffer on each device of a mesh. `symmetric_zeros` makes it.
+
+    It passes through `jit`, `shard_map`, `scan` and `cond`. Each op returns the next handle, and
+    that orders the ops. The memory stays until `free`, or the end of a `with` block.
+    """
+
+    def __init__(self, kind: _Kind, handle: Any, buffer_id: int | None = None) -> None:
+        self._kind = kind
+        self._handle = handle  # a row for each device: the buffer's id and a serial
+        self._id = buffer_id  # lets the first handle free the buffer even after it was donated
+        self._used_in: Any = None  # the trace in which an op has taken this handle
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of each device's buffer."""
+        return self._kind.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._kind.dtype
+
+    @property
+    def spec(self) -> PartitionSpec:
+        """For `shard_map`'s `in_specs` and `out_specs`."""
+        return PartitionSpec(self._kind.mesh.axis_names)
+
+    def to_array(self) -> jax.Array:
+        """A copy of all buffers, `(mesh.size, *shape)`, each row on the device that it is from."""
+        buffer_id, kind = self._settled_id("to_array"), self._kind
+        shards = []
+        for device in kind.mesh.local_devices:
+            raw = np.empty(kind.nbytes, np.uint8)
+            try:
+                kind.memory.read_buffer(buffer_id, device.id, raw)
+            except RuntimeError as error:
+                raise jax.errors.JaxRuntimeError(f"jaxcoll: to_array: {error}") from None
+            shard = raw.view(kind.stored).astype(kind.dtype, copy=False).reshape(1, *kind.shape)
+            shards.append(jax.device_put(shard, device))
+        sharding = NamedSharding(kind.mesh, self.spec)
+        return jax.make_array_from_single_device_arrays(
+            (kind.mesh.size, *kind.shape), sharding, shards
+        )
+
+    def free(self) -> None:
+        """Waits for this process's ops, then releases the memory. Freeing twice is harmless.
+
+        Across processes, the memory goes once each of them has freed the buffer.
+        """
+        devices = [device.id for device in self._kind.mesh.local_devices]
+        self._kind.memory.free_buffer(self._settled_id("free"), devices)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.free()
+
+    def __repr__(self) -> str:
+        return (
+            f"SymmetricBuffer({self.dtype}{list(self.shape)}, mesh={dict(self._kind.mesh.shape)})"
+        )
+
+    def _settled_id(self, op: str) -> int:
+        if isinstance(self._handle, Tracer):
+            raise ValueError(f"{op} works only outside jit and shard_map. Inside, use jaxcoll.get")
+        # Ops whose handles were dropped count too. A failed launch has reported its own error.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.effects_barrier()
+        if self._id is not None:
+            return self._id
+        if self._handle.is_deleted():
+            raise ValueError(f"{op}: this handle was donated to a call. Use the one it returned")
+        return int(np.asarray(self._handle.addressable_shards[0].data)[0, 0])
+
+    def tree_flatten(self) -> tuple[list[Any], _Kind]:
+        return [self._handle], self._kind
+
+    @classmethod
+    def tree_unflatten(cls, kind: _Kind, leaves: Sequence[Any]) -> Self:
+        return cls(kind, *leaves)
+
+
+def _checked_kind(shape: Any, dtype: Any, mesh: Mesh) -> _Kind:
+    op = "symmetric_zeros"
+    if not isinstance(mesh, Mesh) or not mesh.local_devices:
+        raise TypeError(f"{op}: mesh must be a jax.sharding.Mesh with a device of this process")
+    if (platform := mesh.local_devices[0].platform) not in ("cpu", "gpu"):
+        raise ValueError(f"{op}: there is no symmetric memory on the platform {platform!r}")
+    sizes = shape if np.iterable(shape) else [shape]
+    dims = tuple(tracing.static_int(op, "each size in shape", size, minimum=0) for size in sizes)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not (jax.numpy.issubdtype(dtype, np.number) or dtype == np.bool_):
+        raise TypeError(f"{op}: dtype {dtype} is not a numeric or boolean type")
+    kind = _Kind(dims, dtype, mesh)
+    if not dims or dims[0] >= tracing.INT32_MAX or kind.nbytes > _MAX_BYTES:
+        raise ValueError(
+            f"{op}: shape={shape} is over the limit: it needs a dimension of rows, "
+            "fewer than 2**31 - 1 of them, and must fit in memory"
+        )
+    return kind
+
+
+def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> SymmetricBuffer:
+    """Allocates a zeroed buffer of `shape` on every device of `mesh`, which all can read and write.
+
+    Call it outside `jit`, and in the same order in every process of the mesh.
+    """
+    global _next_id
+    op = "symmetric_zeros"
+    settings.load()
+    kind = _checked_kind(shape, dtype, mesh)
+    if isinstance(jax.numpy.zeros(()), Tracer):
+        raise ValueError(f"{op} works only outside jit. Pass the buffer in as an argument")
+    owners = {device.process_index for device in mesh.devices.flat}
+    neighbours = [p for p in owners if hosts.share_a_host(op, [p, jax.process_index()])]
+    ids = [device.id for device in mesh.devices.flat]
+    local_ids = [device.id for device in mesh.local_devices]
+    described = f"{kind.dtype}{list(kind.shape)} on the devices {ids}"
+    offsets: list[int] = []
+
+    def allocate() -> dict[str, Any]:
+        offsets.extend(
+            kind.memory.allocate_blocks(len(local_ids), kind.nbytes, mesh.size, len(neighbours))
+        )
+        blocks = list(zip(local_ids, offsets, strict=True))
+        return {"kind": described, "id": _next_id, "blocks": blocks}
+
+    with _creating:
+        try:
+            replies = hosts.exchange(op, neighbours, allocate)
+            for process, reply in replies.items():
+                if reply["kind"] != described:
+                    raise ValueError(
+                        f"{op}: this process asks for {described}, "
+                        f"but process {process} for {reply['kind']}"
+                    )
+        except BaseException:
+            kind.memory.discard_blocks(offsets)
+            raise
+        buffer_id = max(reply["id"] for reply in replies.values())
+        _next_id = buffer_id + 1
+    blocks = {device: at for reply in replies.values() for device, at in reply["blocks"]}
+    kind.memory.register_buffer(buffer_id, kind.nbytes, ids, blocks)
+    row = np.array([[buffer_id, 0]], np.int32)
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    handle = jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: row)
+    return SymmetricBuffer(kind, handle, buffer_id)

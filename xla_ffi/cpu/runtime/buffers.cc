@@ -1,0 +1,167 @@
+#include "cpu/runtime/buffers.h"
+
+#include <cstring>
+
+#include "cpu/runtime/device_state.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/world.h"
+#include "protocol/error.h"
+
+namespace jaxcoll {
+namespace {
+
+// A block is this header, the data, and then the signal counters, which get memory only when used.
+struct alignas(256) BlockHeader {
+  std::atomic<int> holders;  // processes that have not freed the buffer; each takes itself off
+};
+
+size_t signals_offset(size_t bytes) { return sizeof(BlockHeader) + (bytes + 63) / 64 * 64; }
+
+BlockHeader& header_at(const Process& process, uint64_t offset) {
+  return *process.segment.at<BlockHeader>(offset);
+}
+
+// The blocks of this process.
+class Blocks {
+ public:
+  static Blocks& get() {
+    static auto* const instance = new Blocks;
+    return *instance;
+  }
+
+  void add(Block block) {
+    const std::scoped_lock lock(mutex_);
+    blocks_.push_back(block);
+  }
+
+  void release_unheld() {
+    World& world = World::get();
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(blocks_, [&](Block block) {
+      if (header_at(world.self(), block.offset).holders != 0) return false;
+      world.heap().release(block);
+      return true;
+    });
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace
+
+class Lease {
+ public:
+  Lease(size_t bytes, const std::vector<int>& mesh, const std::map<int, uint64_t>& offsets) {
+    for (int position = 0; position < std::ssize(mesh); ++position) {
+      const auto offset = offsets.find(mesh[position]);
+      if (offset == offsets.end()) continue;
+      const Process& owner = World::get().find(offset->first)->process;
+      headers_.push_back(&header_at(owner, offset->second));
+      windows[offset->first] = {
+          owner.segment.at(offset->second + sizeof(BlockHeader)),
+          owner.segment.at<std::atomic<int64_t>>(offset->second + signals_offset(bytes)), position};
+    }
+  }
+
+  ~Lease() {
+    for (BlockHeader* header : headers_) --header->holders;
+    Blocks::get().release_unheld();
+  }
+
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+
+  std::map<int, Window> windows;  // by device id
+
+ private:
+  std::vector<BlockHeader*> headers_;
+};
+
+const Window& Buffer::window(int device) const {
+  const auto found = lease_->windows.find(device);
+  if (found == lease_->windows.end()) {
+    throw Error("device ", device, " is not in the mesh that the buffer was created on");
+  }
+  return found->second;
+}
+
+int32_t Buffer::advance(uint64_t launch, int32_t serial) {
+  const std::scoped_lock lock(mutex_);
+  if (launch == launch_ && static_cast<uint32_t>(serial) != serial_) {
+    throw Error("this handle of the buffer was used twice in one run, so the order of the ops is ",
+                "undefined. Pass each op the handle that the previous op returned");
+  }
+  launch_ = launch;
+  return static_cast<int32_t>(++serial_);
+}
+
+std::shared_ptr<Buffer> BufferTable::find(int32_t id) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = buffers_.find(id);
+  if (found == buffers_.end()) {
+    throw Error("the buffer has been freed, or was not created on this device");
+  }
+  return found->second;
+}
+
+void BufferTable::insert(int32_t id, std::shared_ptr<Buffer> buffer) {
+  const std::scoped_lock lock(mutex_);
+  buffers_[id] = std::move(buffer);
+}
+
+void BufferTable::erase(int32_t id) {
+  const std::scoped_lock lock(mutex_);
+  buffers_.erase(id);
+}
+
+std::vector<uint64_t> allocate_blocks(size_t count, size_t bytes, size_t mesh_size, int processes) {
+  World& world = World::get();
+  Blocks::get().release_unheld();
+  size_t total = 0;
+  if (__builtin_mul_overflow(bytes, mesh_size, &total)) throw Error("out of memory");
+  require_memory(bytes * count);
+  const size_t signal_bytes = mesh_size * kChannels * sizeof(int64_t);
+  std::vector<uint64_t> offsets;
+  try {
+    while (offsets.size() < count) {
+      const size_t used = signals_offset(bytes);
+      const Block block = world.heap().allocate(used + signal_bytes, used);
+      header_at(world.self(), block.offset).holders = processes;
+      Blocks::get().add(block);
+      offsets.push_back(block.offset);
+    }
+  } catch (const Error&) {
+    discard_blocks(offsets);
+    throw;
+  }
+  return offsets;
+}
+
+void discard_blocks(const std::vector<uint64_t>& offsets) {
+  for (const uint64_t offset : offsets) header_at(World::get().self(), offset).holders = 0;
+  Blocks::get().release_unheld();
+}
+
+void register_buffer(int32_t id, size_t bytes, const std::vector<int>& mesh,
+                     const std::map<int, uint64_t>& offset_by_device) {
+  const auto lease = std::make_shared<const Lease>(bytes, mesh, offset_by_device);
+  for (const auto& entry : offset_by_device) {
+    if (DeviceState* state = World::get().find(entry.first)->local) {
+      state->buffers.insert(id, std::make_shared<Buffer>(lease, bytes));
+    }
+  }
+}
+
+void free_buffer(int32_t id, const std::vector<int>& local_devices) {
+  for (const int device : local_devices) World::get().find(device)->local->buffers.erase(id);
+}
+
+void read_buffer(int32_t id, int device, std::byte* to, size_t bytes) {
+  const auto buffer = World::get().find(device)->local->buffers.find(id);
+  if (bytes != buffer->bytes) throw Error("the buffer has ", buffer->bytes, " bytes, not ", bytes);
+  if (bytes > 0) std::memcpy(to, buffer->window(device).data, bytes);
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,70 @@
+// Symmetric buffers: one block on each device of a mesh, known everywhere by one id.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cpu/runtime/heap.h"
+#include "protocol/limits.h"
+
+namespace jaxcoll {
+
+// One device's part of a buffer, as mapped here.
+struct Window {
+  std::byte* data = nullptr;  // null: on another host, or not in the buffer's mesh
+  // [sender][channel]. Raised by the sender, which orders its puts; lowered by the owner.
+  std::atomic<int64_t>* signals = nullptr;
+  int position = 0;  // in the buffer's mesh
+};
+
+// Keeps all of a buffer's blocks from being reused, for as long as this process may touch them.
+class Lease;
+
+// One local device's view of a buffer.
+class Buffer {
+ public:
+  Buffer(std::shared_ptr<const Lease> lease, size_t size) : bytes(size), lease_(std::move(lease)) {}
+
+  // Throws unless the device has a part that this process can reach.
+  const Window& window(int device) const;
+
+  // Returns the serial of the next handle. Throws if this one has been used in the same launch.
+  int32_t advance(uint64_t launch, int32_t serial);
+
+  const size_t bytes;
+
+ private:
+  std::shared_ptr<const Lease> lease_;
+  std::mutex mutex_;
+  uint64_t launch_ = 0;
+  uint32_t serial_ = 0;
+};
+
+class BufferTable {
+ public:
+  // Throws if there is none.
+  std::shared_ptr<Buffer> find(int32_t id);
+  void insert(int32_t id, std::shared_ptr<Buffer> buffer);
+  void erase(int32_t id);
+
+ private:
+  std::mutex mutex_;
+  std::map<int32_t, std::shared_ptr<Buffer>> buffers_;
+};
+
+// Creating a buffer takes two steps, between which the processes swap offsets.
+// Returns a zeroed block's offset for each of this process's `count` devices.
+std::vector<uint64_t> allocate_blocks(size_t count, size_t bytes, size_t mesh_size, int processes);
+void discard_blocks(const std::vector<uint64_t>& offsets);
+void register_buffer(int32_t id, size_t bytes, const std::vector<int>& mesh,
+                     const std::map<int, uint64_t>& offset_by_device);
+
+// Ops under way finish. The memory goes once every process has freed the buffer.
+void free_buffer(int32_t id, const std::vector<int>& local_devices);
+void read_buffer(int32_t id, int device, std::byte* to, size_t bytes);
+
+}  // namespace jaxcoll

@@ -1,0 +1,189 @@
+#include "cpu/runtime/engine.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <map>
+#include <thread>
+
+#include "cpu/runtime/device_state.h"
+#include "cpu/runtime/failures.h"
+#include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/workers.h"
+
+namespace jaxcoll {
+namespace {
+
+constexpr Time kTick = 10 * kMillisecond;
+// A wait that ends this soon after Ctrl-C or exit was not stuck, and is left to finish.
+constexpr Time kGrace = 300 * kMillisecond;
+
+std::atomic<Time> stop_time{0};
+std::atomic<int> unfinished{0};  // calls that have been parked and not yet ended
+
+void schedule_stop() {
+  Time unset = 0;
+  stop_time.compare_exchange_strong(unset, now() + kGrace);
+}
+
+bool everyone_is_exiting() {
+  World& world = World::get();
+  return world.self().header().life != Life::kRunning &&
+         std::ranges::all_of(world.others(), [](Process* process) {
+           return process->header().life != Life::kRunning || process->obituary();
+         });
+}
+
+struct Parked {
+  std::shared_ptr<Call> call;
+  Completion completion;
+  Time since;
+};
+
+// Only looks. The ops themselves continue on workers, so that one cannot hold up the others.
+class Engine {
+ public:
+  static Engine& get() {
+    static auto* const instance = new Engine;
+    return *instance;
+  }
+
+  void add(Parked op) {
+    op.since = now();
+    ++op.call->group.self().local->parked;
+    {
+      const std::scoped_lock lock(mutex_);
+      incoming_.push_back(std::move(op));
+    }
+    arrived_.notify_one();
+    process_.wake();
+  }
+
+ private:
+  Engine() {
+    std::thread([this] { run(); }).detach();
+  }
+
+  void run() {
+    pthread_setname_np(pthread_self(), "jaxcoll-watch");
+    for (Time next_tick = 0;;) {
+      process_.header().sleeping = 1;
+      admit();
+      release_if([](Parked& op) { return op.call->watch().ready(); });
+      if (now() >= next_tick) {
+        examine();
+        next_tick = now() + kTick;
+      }
+      publish_stalls();
+      if (!parked_.empty()) process_.sleep(kTick);
+    }
+  }
+
+  void admit() {
+    std::unique_lock lock(mutex_);
+    if (parked_.empty() && incoming_.empty()) {
+      process_.header().sleeping = 0;  // spares peers the wake-up calls
+      arrived_.wait(lock, [&] { return !incoming_.empty(); });
+      process_.header().sleeping = 1;
+    }
+    std::ranges::move(incoming_, std::back_inserter(parked_));
+    incoming_.clear();
+  }
+
+  void examine() {
+    if (everyone_is_exiting()) schedule_stop();
+    const Time interrupt = last_interrupt();
+    release_if([&](Parked& op) {
+      std::optional<Failure> failure = diagnose(*op.call, op.since);
+      if (is_stopping()) {
+        failure = Failure{"the process is exiting"};
+      } else if (interrupt > op.since && now() - interrupt > kGrace) {
+        failure = Failure{"interrupted by Ctrl-C"};
+      }
+      if (!failure) return false;
+      // A peer may have done its part just before it ended.
+      if (!op.call->watch().ready()) op.call->condemn(*failure);
+      return true;
+    });
+  }
+
+  template <typename Predicate>
+  void release_if(Predicate is_due) {
+    size_t kept = 0;
+    for (Parked& op : parked_) {
+      if (is_due(op)) {
+        --op.call->group.self().local->parked;
+        spawn([op = std::move(op)]() mutable { proceed(std::move(op)); });
+      } else {
+        std::swap(parked_[kept++], op);
+      }
+    }
+    parked_.resize(kept);
+  }
+
+  static void proceed(Parked op) {
+    op.call->resume();
+    if (!op.call->is_done()) {
+      get().add(std::move(op));
+      return;
+    }
+    // The call refers to its executable, which may go as soon as XLA learns of the end.
+    const std::optional<std::string> error = op.call->error();
+    op.call.reset();
+    --unfinished;
+    op.completion(error);
+  }
+
+  // Shows peers the oldest wait of each device.
+  void publish_stalls() {
+    std::map<Device*, Time> current;
+    for (const Parked& op : parked_) {
+      if (now() - op.since < kTick) break;
+      Device* device = &op.call->group.self();
+      if (!current.emplace(device, op.since).second || stalls_[device] == op.since) continue;
+      const Call& call = *op.call;
+      const uint64_t group = call.watch().is_collective() ? call.group.id : 1;
+      StallRecord record{group,       call.group.call,    call.shapes, op.since,
+                         call.launch, call.site.roster(), {}};
+      record.signature.assign(signature(call));
+      device->endpoint.stall.write(record);
+    }
+    for (const auto& entry : stalls_) {
+      if (!current.contains(entry.first)) entry.first->endpoint.stall.write({});
+    }
+    stalls_ = std::move(current);
+  }
+
+  Process& process_ = World::get().self();
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::vector<Parked> incoming_;
+  std::vector<Parked> parked_;  // oldest first
+  std::map<Device*, Time> stalls_;
+};
+
+}  // namespace
+
+void park(std::unique_ptr<Call> call, Completion completion) {
+  ++unfinished;
+  Engine::get().add({std::move(call), std::move(completion), 0});
+}
+
+void begin_exit() { World::get().self().header().life = Life::kExiting; }
+
+void end_exit(const std::string& last_words) {
+  if (World::exists()) {
+    ProcessHeader& header = World::get().self().header();
+    header.last_words.assign(last_words);
+    header.life = Life::kExited;
+  }
+  schedule_stop();
+  while (unfinished > 0 && now() < stop_time + kSecond) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+bool is_stopping() { return stop_time != 0 && now() > stop_time; }
+
+}  // namespace jaxcoll

@@ -1,0 +1,25 @@
+// The progress thread, which watches parked ops, and the end of the process.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "cpu/runtime/call.h"
+
+namespace jaxcoll {
+
+// Gets the error message, if any. May run the rest of the XLA program.
+using Completion = std::function<void(const std::optional<std::string>&)>;
+
+// Takes over a call that is not done, and completes it on a worker thread.
+void park(std::unique_ptr<Call> call, Completion completion);
+
+// Work in flight may go on for as long as a process that is not exiting could want its result.
+void begin_exit();
+// Tells peers that this process `last_words`, gives its ops a moment, and fails what is left.
+void end_exit(const std::string& last_words);
+bool is_stopping();
+
+}  // namespace jaxcoll

@@ -1,0 +1,88 @@
+#include "cpu/runtime/heap.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "protocol/error.h"
+
+namespace jaxcoll {
+namespace {
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+size_t size_class(size_t bytes) {
+  const size_t power = std::bit_ceil(std::max<size_t>(bytes, 256));
+  return power <= 8 * Heap::kGranule ? power : round_up(bytes, power / 8);
+}
+
+}  // namespace
+
+Heap::Heap(const Segment& segment) : segment_(segment) {
+  free_[kGranule] = segment.size() / kGranule * kGranule - kGranule;
+}
+
+Block Heap::allocate(size_t bytes, size_t committed) {
+  Block block{0, round_up(std::clamp<size_t>(bytes, 1, segment_.size()), kGranule)};
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto fit =
+        std::ranges::find_if(free_, [&](auto& range) { return range.second >= block.bytes; });
+    if (fit == free_.end()) {
+      throw Error("out of memory: the heap has no room for ", bytes, " more bytes");
+    }
+    block.offset = fit->first;
+    if (fit->second > block.bytes) free_[block.offset + block.bytes] = fit->second - block.bytes;
+    free_.erase(fit);
+  }
+  try {
+    segment_.commit({block.offset, committed});
+  } catch (const Error&) {
+    release(block);
+    throw;
+  }
+  return block;
+}
+
+void Heap::release(Block block) {
+  segment_.discard(block);
+  const std::scoped_lock lock(mutex_);
+  const auto range = free_.emplace(block.offset, block.bytes).first;
+  const auto absorb_next = [&](auto first) {
+    const auto next = std::next(first);
+    if (next == free_.end() || first->first + first->second != next->first) return;
+    first->second += next->second;
+    free_.erase(next);
+  };
+  absorb_next(range);
+  if (range != free_.begin()) absorb_next(std::prev(range));
+}
+
+Block Pool::take(size_t bytes) {
+  const size_t size = size_class(bytes);
+  const std::scoped_lock lock(mutex_);
+  std::vector<uint64_t>& spare = spare_[size];
+  if (spare.empty()) {
+    const Block fresh = heap_.allocate(size);
+    if (size >= Heap::kGranule) return {fresh.offset, size};
+    for (size_t at = 0; at < fresh.bytes; at += size) spare.push_back(fresh.offset + at);
+  } else if (size >= Heap::kGranule) {
+    spare_bytes_ -= size;
+  }
+  const Block block{spare.back(), size};
+  spare.pop_back();
+  return block;
+}
+
+void Pool::give(Block block) {
+  const std::scoped_lock lock(mutex_);
+  if (block.bytes >= Heap::kGranule) {
+    if (spare_bytes_ + block.bytes > max_spare_bytes_) {
+      heap_.release(block);
+      return;
+    }
+    spare_bytes_ += block.bytes;
+  }
+  spare_[block.bytes].push_back(block.offset);
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,48 @@
+// Allocation within this process's segment.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "cpu/runtime/segment.h"
+
+namespace jaxcoll {
+
+// Large, long-lived blocks. They come zeroed, and their memory goes back to the system on release.
+class Heap {
+ public:
+  static constexpr size_t kGranule = size_t{64} << 10;  // a multiple of every page size
+
+  // The first granule is left for the segment's header.
+  explicit Heap(const Segment& segment);
+
+  // Only the first `committed` bytes get memory at once.
+  Block allocate(size_t bytes, size_t committed);
+  Block allocate(size_t bytes) { return allocate(bytes, bytes); }
+  void release(Block block);
+
+ private:
+  const Segment& segment_;
+  std::mutex mutex_;
+  std::map<uint64_t, size_t> free_;  // offset to length; neighbours are merged
+};
+
+// Short-lived blocks, not zeroed. Keeps released ones, since fresh pages cost more than a copy.
+class Pool {
+ public:
+  Pool(Heap& heap, size_t max_spare_bytes) : heap_(heap), max_spare_bytes_(max_spare_bytes) {}
+
+  // The block's size is `bytes` rounded up by at most a factor of two.
+  Block take(size_t bytes);
+  void give(Block block);
+
+ private:
+  Heap& heap_;
+  const size_t max_spare_bytes_;
+  std::mutex mutex_;
+  std::map<size_t, std::vector<uint64_t>> spare_;  // offsets by size
+  size_t spare_bytes_ = 0;                         // of those that could go back to the heap
+};
+
+}  // namespace jaxcoll

@@ -1,0 +1,109 @@
+// The transport under every collective: each rank offers memory, and its peers pull from it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cpu/runtime/combiner.h"
+#include "cpu/runtime/rendezvous.h"
+#include "cpu/runtime/staging.h"
+#include "protocol/pieces.h"
+
+namespace jaxcoll {
+
+// Bytes of the piece that one rank offers to this one, and where they go.
+struct Pull {
+  Layout to;
+  size_t to_position = 0;
+  size_t from_position = 0;
+  size_t bytes = 0;
+};
+
+// Within a process peers read in place. Across processes a small offer is copied to shared memory
+// at once; a large one is read by the kernel or staged on request.
+//
+// Offered memory must outlive the link, so declare the link last.
+class Link : private Watch {
+ public:
+  static constexpr int kMaxRounds = 2;
+
+  explicit Link(Call& call);
+  Link(Call& call, uint64_t key);
+  ~Link() override;
+
+  // Each offer starts a round, and returns its number. Only the first `valid` bytes are read.
+  // `value` is for ranks to compare.
+  int offer(const Pieces& pieces, size_t valid, int64_t value = 0);
+  int offer(const Pieces& pieces) { return offer(pieces, pieces.bytes()); }
+  int offer(std::span<const Layout> piece_for_each_rank);
+
+  // Waits until all have made this round's offer. `offered_*` need that; the reads imply it.
+  Task meet(int round);
+  int64_t offered_value(int round, int rank) const { return offer_of(round, rank).value; }
+  size_t offered_bytes(int round, int rank) const;
+
+  // One pull for each rank.
+  Task pull(int round, std::span<const Pull> pulls);
+
+  // Shows `consume` the same stretch of all ranks' pieces, bit by bit.
+  Task combine(int round, size_t position, size_t bytes, const Consumer& consume);
+
+  // Returns when no peer needs this rank's memory any more.
+  Task close();
+
+ private:
+  struct alignas(64) Offer {
+    Pieces pieces;
+    uint64_t eager;  // where a copy of the array lies in the owner's segment, or 0
+    int64_t value;
+    const Layout* listed;  // instead of `pieces`
+  };
+  // A body holds the offers. Across processes, room for a small array and the mailboxes follow.
+  static constexpr size_t kOfferBytes = kMaxRounds * sizeof(Offer);
+  static constexpr size_t kInlineBytes = 2048;
+  static constexpr size_t kMailboxesAt = kOfferBytes + kInlineBytes;
+
+  struct Staged {
+    int rank;
+    Intake intake;
+  };
+  enum class Goal : uint8_t { kRound, kLane, kChunks, kClose };
+
+  bool ready() override;
+  Peer peer(int rank) const override;
+  std::string purpose() const override;
+  bool is_collective() const override { return !meeting_.is_complete(); }
+  bool is_imminent() const override { return meeting_.is_complete(); }
+
+  int publish(const Offer& offer);
+  Offer& offer_of(int round, int rank) const;
+  Mailbox& mailbox(int round, int owner, int reader) const;
+  bool is_mapped(int round, int rank) const;
+  Layout piece_from(int round, int rank) const;
+  bool pull_directly(int round, int rank, const Pull& pull);
+  size_t combine_directly(Combiner& combiner, std::span<const int> far, size_t bytes);
+  Task request(int round, std::span<const int> ranks, std::span<const Pull> pulls);
+  void end_requests();
+
+  Task reach(Goal goal);
+  bool is_reached();
+  bool serve(bool only_look);
+  void check_deserters();
+
+  Call& call_;
+  const Group& group_;
+  Rendezvous meeting_;
+  Reservation eager_;
+  Reservation lane_budget_;
+  Block lane_;
+  size_t lane_bytes_ = 0;  // wanted; 0 once reserved
+  size_t chunk_bytes_ = 0;
+  std::vector<Staged> staged_;
+  int rounds_ = 0;
+  int met_ = 0;
+  int awaited_ = 0;
+  bool may_serve_ = false;
+  Goal goal_ = Goal::kRound;
+};
+
+}  // namespace jaxcoll

@@ -1,0 +1,65 @@
+// Finds the other ranks of one collective, and keeps each rank's memory alive while others read it.
+#pragma once
+
+#include <vector>
+
+#include "cpu/runtime/call.h"
+
+namespace jaxcoll {
+
+// Each rank opens a slot under the call's key, attaches to the slots of all others, and leaves them
+// when it has read enough. It is done once all have left its own.
+class Rendezvous {
+ public:
+  Rendezvous(Call& call, uint64_t key, size_t body_bytes);
+  // If the op has failed, this waits until no thread of this process reads its memory any more.
+  ~Rendezvous();
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+
+  // Makes one more round of the body visible. The first call opens the slot.
+  void publish();
+  // Attaches to whoever has arrived. True once all have, and have published `rounds` rounds.
+  bool all_published(uint32_t rounds);
+  void leave();
+  bool all_left() const;
+
+  bool is_attached(int rank) const { return peers_[rank].slot != nullptr; }
+  bool is_complete() const { return absent_ == 0; }
+  bool has_published(int rank, uint32_t rounds) const;
+  bool has_left(int rank) const;
+  // An attached rank that has given up, or -1.
+  int deserter() const;
+
+  // This rank's body, or that of an attached one.
+  std::byte* body(int rank) const { return peers_[rank].body; }
+  // How much of each body to fetch while attaching to it.
+  void expect_to_read(size_t bytes) { hot_bytes_ = bytes; }
+  // Returns a pool block when no peer can touch it any more.
+  void hold(Block block) { held_.push_back(block); }
+
+ private:
+  struct Peer {
+    Slot* slot = nullptr;
+    std::byte* body = nullptr;
+  };
+
+  void claim();
+  bool attach(int rank);
+  void abandon();
+  void ring() const;
+
+  Call& call_;
+  const Group& group_;
+  const uint64_t key_;
+  Slot* slot_ = nullptr;
+  Block body_;
+  std::vector<Block> held_;
+  std::vector<Peer> peers_;
+  size_t hot_bytes_ = 1;
+  int absent_;
+  uint32_t rounds_ = 0;
+  bool left_ = false;
+};
+
+}  // namespace jaxcoll

@@ -1,0 +1,124 @@
+// The control structures that processes share. All start as zeros.
+//
+// Every atomic access is sequentially consistent. That is what lets a writer skip the wake-up call:
+// either it sees `sleeping`, or the sleeper's last look sees the write.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "cpu/runtime/launches.h"
+#include "cpu/runtime/settings.h"
+#include "protocol/limits.h"
+
+namespace jaxcoll {
+
+// Processes of one job must agree on everything in this file and on the protocols over it.
+inline constexpr int kProtocolVersion = 1;
+
+template <size_t kSize>
+struct Text {
+  std::array<char, kSize> chars;
+
+  void assign(std::string_view text) { chars[text.copy(chars.data(), kSize - 1)] = '\0'; }
+  std::string str() const { return {chars.begin(), std::ranges::find(chars, '\0')}; }
+};
+
+// A record with one writer at a time, which readers copy without ever waiting for it.
+template <typename T>
+class Published {
+ public:
+  void write(const T& value) {
+    ++version_;
+    const auto words = std::bit_cast<Words>(value);
+    for (size_t i = 0; i < words.size(); ++i) words_[i].store(words[i], std::memory_order_release);
+    ++version_;
+  }
+
+  // False if it was never written, or is being written.
+  bool read(T& value) const {
+    const uint64_t version = version_;
+    if (version == 0 || version % 2 != 0) return false;
+    Words words;
+    for (size_t i = 0; i < words.size(); ++i) words[i] = words_[i].load(std::memory_order_acquire);
+    value = std::bit_cast<T>(words);
+    return version_ == version;
+  }
+
+ private:
+  using Words = std::array<uint64_t, sizeof(T) / sizeof(uint64_t)>;
+
+  std::atomic<uint64_t> version_;
+  std::array<std::atomic<uint64_t>, sizeof(T) / sizeof(uint64_t)> words_;
+};
+
+enum class Life : uint8_t { kRunning, kExiting, kExited };
+
+// At the start of each segment.
+struct ProcessHeader {
+  // A futex. Set by the progress thread before it sleeps with ops parked; cleared by whoever then
+  // writes something that such an op may be waiting for.
+  alignas(64) std::atomic<uint32_t> sleeping;
+  // Written by the owner. kExited orders `last_words`.
+  alignas(64) std::atomic<Life> life;
+  Text<256> last_words;
+};
+
+// One rank's entry in one collective. rendezvous.cc has the protocol.
+struct alignas(64) Slot {
+  // Phase and generation by the owner, counts of readers by the readers. Opening orders the rest.
+  std::atomic<uint64_t> state;
+  std::atomic<uint64_t> key;      // by the owner: which compiled call, group and shapes
+  std::atomic<uint32_t> launch;   // by the owner
+  std::atomic<uint16_t> strikes;  // by the owner; see Launch
+  std::atomic<uint16_t> rounds;   // by the owner: orders the offers in the body, and their data
+  std::atomic<uint64_t> body;     // by the owner: an offset in its segment
+  // By each reader once it is done. Keeps it from matching this slot in a loop's next iteration.
+  std::array<std::atomic<uint64_t>, kMaxRanks / 64> left;
+};
+
+struct FailureRecord {
+  Time dispute;     // see Failure
+  uint64_t scope;   // the devices of the launch that failed
+  uint64_t launch;  // its number
+  uint64_t group;   // that of the call
+  Text<992> cause;
+};
+
+// A Bloom filter of the sites in a program.
+using Roster = std::array<uint64_t, 64>;
+
+// What a device has been waiting in, for those that wait for it.
+struct StallRecord {
+  uint64_t group;  // 0: not waiting
+  uint64_t call;
+  uint64_t shapes;
+  Time since;
+  Launch launch;
+  Roster roster;
+  Text<400> signature;
+};
+
+// One for each device, in its process's segment.
+struct Endpoint {
+  // By the owner: no slot lies further than this from where its key hashes to.
+  alignas(64) std::atomic<uint32_t> max_probe;
+  // By the owner: its latest launch, above one more than the core that it runs on. Only a hint.
+  alignas(64) std::atomic<uint64_t> core;
+  // Pushed on by senders, emptied by the owner: the newest message. Orders the message.
+  alignas(64) std::atomic<uint64_t> mail;
+  // By the owner: when it last withdrew from a call after a dispute.
+  alignas(64) std::atomic<Time> withdrawn;
+  // By the owner: how many failures it has had. The newest are in the ring.
+  alignas(64) std::atomic<uint64_t> failure_count;
+  std::array<Published<FailureRecord>, 32> failures;
+  Published<StallRecord> stall;  // by the owner's progress thread
+  std::array<Slot, kMaxPending> slots;
+};
+
+}  // namespace jaxcoll

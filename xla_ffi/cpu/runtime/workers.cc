@@ -1,0 +1,124 @@
+#include "cpu/runtime/workers.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace jaxcoll {
+namespace {
+
+// XLA's threads do this, and results must not depend on which thread computed them.
+void flush_denormals() {
+#ifdef __x86_64__
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+  uint64_t control = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  asm volatile("msr fpcr, %0" : : "r"(control | (1U << 24)));
+#endif
+}
+
+class Workers {
+ public:
+  void submit(std::function<void()> job) {
+    const std::scoped_lock lock(mutex_);
+    jobs_.push_back(std::move(job));
+    wanted_.notify_one();
+    if (idle_ < jobs_.size() && starting_ == 0) grow();
+  }
+
+ private:
+  // One at a time, so that a burst of short jobs does not start a thread for each.
+  void grow() {
+    try {
+      std::thread([this] { work(); }).detach();
+      ++starting_;
+    } catch (const std::system_error&) {
+      if (!any_) throw;  // otherwise the job waits its turn
+    }
+    any_ = true;
+  }
+
+  void work() {
+    pthread_setname_np(pthread_self(), "jaxcoll-worker");
+    flush_denormals();
+    std::unique_lock lock(mutex_);
+    --starting_;
+    while (true) {
+      ++idle_;
+      wanted_.wait(lock, [&] { return !jobs_.empty(); });
+      --idle_;
+      std::function<void()> job = std::move(jobs_.front());
+      jobs_.pop_front();
+      if (idle_ < jobs_.size() && starting_ == 0) grow();
+      lock.unlock();
+      job();
+      job = nullptr;
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wanted_;
+  std::deque<std::function<void()>> jobs_;
+  size_t idle_ = 0;
+  int starting_ = 0;
+  bool any_ = false;
+};
+
+using Body = std::function<void(int64_t, int)>;
+
+// Outlives the loop, since a worker may turn up after all tasks are done.
+struct Loop {
+  Loop(int64_t count, const Body& function) : tasks(count), body(function) {}
+
+  void help(int worker) {
+    for (int64_t task = next++; task < tasks; task = next++) {
+      try {
+        body(task, worker);
+      } catch (...) {
+        if (!failed.exchange(true)) error = std::current_exception();
+      }
+      ++finished;
+    }
+  }
+
+  const int64_t tasks;
+  const Body& body;
+  std::atomic<int64_t> next{0};
+  std::atomic<int64_t> finished{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;
+};
+
+}  // namespace
+
+void spawn(std::function<void()> job) {
+  static auto* const workers = new Workers;
+  workers->submit(std::move(job));
+}
+
+Team make_team(int size) {
+  return {size, [size](int64_t tasks, const Body& body) {
+            const auto loop = std::make_shared<Loop>(tasks, body);
+            for (int worker = 1; worker < std::min<int64_t>(size, tasks); ++worker) {
+              spawn([loop, worker] { loop->help(worker); });
+            }
+            loop->help(0);
+            while (loop->finished < tasks) std::this_thread::yield();
+            if (loop->error) std::rethrow_exception(loop->error);
+          }};
+}
+
+}  // namespace jaxcoll

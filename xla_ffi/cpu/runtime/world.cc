@@ -1,0 +1,100 @@
+#include "cpu/runtime/world.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "cpu/runtime/device_state.h"
+#include "protocol/error.h"
+
+namespace jaxcoll {
+
+namespace {
+
+std::atomic<bool> created{false};
+
+}  // namespace
+
+void Process::wake() const {
+  if (header().sleeping.exchange(0) != 0) {
+    syscall(SYS_futex, &header().sleeping, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+  }
+}
+
+void Process::sleep(Time limit) const {
+  const timespec span{limit / kSecond, limit % kSecond};
+  syscall(SYS_futex, &header().sleeping, FUTEX_WAIT, 1, &span, nullptr, 0);
+}
+
+std::optional<std::string> Process::obituary() {
+  if (header().life == Life::kExited) {
+    return cat("process ", index, " (pid ", pid, ") ", header().last_words.str());
+  }
+  if (now() - seen_alive_ < 50 * kMillisecond) return std::nullopt;
+  if (!segment.creator_is_alive()) {
+    return cat("process ", index, " (pid ", pid, ") was killed or crashed");
+  }
+  seen_alive_ = now();
+  return std::nullopt;
+}
+
+World& World::get() {
+  static auto* const instance = new World;  // outlives the threads that use it
+  return *instance;
+}
+
+World::World() : self_(Segment::create(), getpid()), heap_(self_.segment) { created = true; }
+
+bool World::exists() { return created; }
+
+Device& World::local_device(int id) {
+  if (const auto known = devices_.find(id); known != devices_.end()) return known->second;
+  auto* endpoint = self_.segment.at<Endpoint>(heap_.allocate(sizeof(Endpoint)).offset);
+  return devices_.emplace(id, Device{id, self_, *endpoint, new DeviceState(heap_)}).first->second;
+}
+
+Device* World::find(int id) {
+  const std::scoped_lock lock(mutex_);
+  return published_ && !devices_.contains(id) ? nullptr : &local_device(id);
+}
+
+Process& World::process(int index) {
+  const std::scoped_lock lock(mutex_);
+  return index == self_.index ? self_ : *others_.at(index);
+}
+
+Address World::publish(int process_index, const std::vector<int>& device_ids) {
+  const std::scoped_lock lock(mutex_);
+  Address address{self_.pid, self_.segment.fd(), {}};
+  for (const int id : device_ids) {
+    const auto* endpoint = reinterpret_cast<std::byte*>(&local_device(id).endpoint);
+    address.endpoints[id] = endpoint - self_.segment.at(0);
+  }
+  std::erase_if(devices_, [&](auto& entry) {
+    return entry.second.local != nullptr && !address.endpoints.contains(entry.first);
+  });
+  self_.index = process_index;
+  published_ = true;
+  return address;
+}
+
+void World::connect(int process_index, const Address& address) {
+  const std::scoped_lock lock(mutex_);
+  if (others_.contains(process_index)) return;
+  auto process = std::make_unique<Process>(Segment::open(address.pid, address.fd), address.pid);
+  process->index = process_index;
+  for (const auto& [id, offset] : address.endpoints) {
+    devices_.emplace(id, Device{id, *process, *process->segment.at<Endpoint>(offset), nullptr});
+  }
+  others_[process_index] = std::move(process);
+}
+
+std::vector<Process*> World::others() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Process*> processes;
+  processes.reserve(others_.size());
+  for (const auto& entry : others_) processes.push_back(entry.second.get());
+  return processes;
+}
+
+}  // namespace jaxcoll

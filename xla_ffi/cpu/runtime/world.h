@@ -1,0 +1,86 @@
+// The processes and devices of this host, as this process sees them.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/runtime/heap.h"
+#include "cpu/runtime/shared.h"
+
+namespace jaxcoll {
+
+class Process {
+ public:
+  Process(const Segment& mapped, int process_id) : segment(mapped), pid(process_id) {}
+
+  ProcessHeader& header() const { return *segment.at<ProcessHeader>(0); }
+  // To be called after every write that an op in this process may be waiting for.
+  void ring() const {
+    if (header().sleeping != 0) wake();
+  }
+  void wake() const;
+  // Returns at the next ring after `sleeping` was set, or when `limit` has passed.
+  void sleep(Time limit) const;
+  // For other processes: how this one ended, if it has.
+  std::optional<std::string> obituary();
+
+  const Segment segment;
+  const int pid;
+  int index = 0;                     // jax.process_index()
+  std::atomic<bool> readable{true};  // by process_vm_readv
+
+ private:
+  std::atomic<Time> seen_alive_{0};
+};
+
+struct DeviceState;
+
+struct Device {
+  int id;  // jax.Device.id
+  Process& process;
+  Endpoint& endpoint;
+  DeviceState* local;  // null in other processes
+};
+
+// What another process needs in order to connect to this one.
+struct Address {
+  int pid;
+  int fd;
+  std::map<int, uint64_t> endpoints;  // offsets by device id
+};
+
+class World {
+ public:
+  // Creates the heap on first use.
+  static World& get();
+  static bool exists();
+
+  Process& self() { return self_; }
+  Heap& heap() { return heap_; }
+
+  // Null on another host. Until `publish`, every device counts as one of this process.
+  Device* find(int id);
+  Process& process(int index);
+
+  Address publish(int process_index, const std::vector<int>& device_ids);
+  void connect(int process_index, const Address& address);
+  std::vector<Process*> others();
+
+ private:
+  World();
+  Device& local_device(int id);
+
+  Process self_;
+  Heap heap_;
+  std::mutex mutex_;
+  bool published_ = false;
+  std::map<int, std::unique_ptr<Process>> others_;
+  std::map<int, Device> devices_;
+};
+
+}  // namespace jaxcoll

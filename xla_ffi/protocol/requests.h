@@ -1,0 +1,192 @@
+// What each custom call asks for, once its arguments are decoded and checked. Back ends start here.
+//
+// Pointers are to the device's memory, so values that are traced can only be checked by the op.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "kernels/dtype.h"
+#include "protocol/pieces.h"
+
+namespace jaxcoll {
+
+// Row-major. The dimensions stay valid only until the op first waits.
+struct Array {
+  std::byte* data = nullptr;  // null: left out
+  DType type = DType::kOpaque;
+  const char* type_name = "";
+  size_t element_bytes = 0;
+  std::span<const int64_t> dims;
+
+  size_t elements(size_t first_dim, size_t end_dim) const {
+    size_t count = 1;
+    for (size_t d = first_dim; d < end_dim; ++d) count *= dims[d];
+    return count;
+  }
+  size_t elements() const { return elements(0, dims.size()); }
+  size_t bytes() const { return elements() * element_bytes; }
+  size_t row_bytes() const { return elements(1, dims.size()) * element_bytes; }
+
+  template <typename T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+
+  // Like "float32[4,3]".
+  std::string describe() const {
+    std::string text = type_name;
+    text += '[';
+    for (size_t d = 0; d < dims.size(); ++d)
+      text.append(d > 0 ? "," : "") += std::to_string(dims[d]);
+    return text += ']';
+  }
+};
+
+// all_gather and all_to_all: rank r's piece of `recv` is this rank's piece of r's `send`.
+struct Exchange {
+  Pieces send;
+  Pieces recv;
+};
+
+// ppermute and broadcast.
+struct Permute {
+  const std::byte* in;
+  std::byte* out;
+  size_t bytes;
+  std::span<const int64_t> sources;  // for each rank; -1 gives zeros
+};
+
+// psum and its kin when `send` is whole, else psum_scatter.
+struct Reduce {
+  Pieces send;
+  std::byte* out;
+  DType type;
+  ReduceOp op;
+  bool average = false;  // only for f32 sums, on the CPU
+};
+
+// One side of a ragged exchange: `segments` stretches of rows for each rank, in rank order.
+struct RowSpans {
+  std::byte* data;
+  size_t rows;             // in the array
+  const int32_t* offsets;  // [rank][segment]
+  const int32_t* sizes;
+  // If not null, the stretches are of this list. Entry i stands for row index[i] / repeat.
+  const int32_t* index;
+  size_t index_size;
+  size_t repeat;
+};
+
+// Under ragged_all_to_all, dispatch and combine. Rows that receive nothing become zero, or with
+// `keep` stay as they are.
+struct MoveRows {
+  RowSpans send;
+  RowSpans recv;
+  size_t segments;
+  size_t row_bytes;
+  bool keep;
+};
+
+struct ScaledArray {
+  Array values;
+  Array scale;                      // f32, with as many dimensions
+  std::span<const int64_t> blocks;  // the block length in each dimension; 0: equal blocks
+};
+
+struct Matmul {
+  ScaledArray a;
+  ScaledArray b;
+  bool transpose_b;
+  const float* bias;          // or null
+  const float* result_scale;  // or null
+  size_t dimension;           // to scatter or gather
+  Array out;
+
+  size_t k() const { return a.values.dims.back(); }
+  size_t n() const { return b.values.dims[transpose_b ? 0 : 1]; }
+};
+
+struct MatmulReduceScatter {
+  Matmul matmul;
+  Pieces partial;  // how the f32 product is cut; it has no address yet
+  bool average;
+  const int32_t* num_rows;  // or null
+};
+
+struct AllGatherMatmul {
+  Matmul matmul;
+  Pieces gathered;  // its address is null unless the caller wants it
+};
+
+// A handle is {buffer id, serial}.
+struct Access {
+  const int32_t* handle;
+  int32_t* next_handle;
+  const int32_t* peer;  // null for a barrier
+};
+
+// The data of a put, get or fetch_add.
+struct Rows {
+  std::byte* data;
+  size_t count;
+  size_t row_bytes;
+  size_t capacity;  // rows in the buffer
+  const int32_t* offset;
+};
+
+struct Put {
+  Access access;
+  Rows rows;
+  const int32_t* channel;  // null: no signal
+};
+
+struct Get {
+  Access access;
+  Rows rows;
+};
+
+struct FetchAdd {
+  Access access;
+  Rows addend;  // one element
+  std::byte* old;
+};
+
+struct Signal {
+  Access access;
+  const int32_t* channel;
+};
+
+struct Wait {
+  Access access;
+  const int32_t* channel;
+};
+
+struct Barrier {
+  Access access;
+};
+
+struct Envelope {
+  Array payload;
+  const int32_t* peer;
+  const int32_t* tag;
+  int32_t* next_token;
+};
+
+struct Send : Envelope {};
+struct Recv : Envelope {};
+
+// Fails if values[0] is not zero. The message is the call's detail, each "{}" taking a later value.
+struct Check {
+  std::span<const int32_t> values;
+  int32_t* zero;
+};
+
+using Request =
+    std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter, AllGatherMatmul, Put,
+                 Get, FetchAdd, Signal, Wait, Barrier, Send, Recv, Check>;
+
+}  // namespace jaxcoll
