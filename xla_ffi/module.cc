@@ -11,7 +11,7 @@
 #include "cpu/runtime/buffers.h"
 #include "cpu/runtime/engine.h"
 #include "handlers/entry.h"
-#include "kernels/isa.h"
+#include "kernels/paths.h"
 
 namespace nb = nanobind;
 

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 #include "kernels_check.h"
 
 namespace jaxcoll::check {

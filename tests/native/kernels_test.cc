@@ -4,7 +4,7 @@
 #include <string>
 
 #include "gemm_check.h"
-#include "kernels/isa.h"
+#include "kernels/paths.h"
 #include "kernels_check.h"
 #include "reduce_check.h"
 

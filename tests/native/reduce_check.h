@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "kernels/reduce.h"
+#include "kernels/reduce/reduce.h"
 #include "kernels_check.h"
 
 namespace jaxcoll::check {

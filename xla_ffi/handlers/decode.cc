@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/gemm.h"
-#include "kernels/reduce.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/reduce/reduce.h"
 
 namespace jaxcoll {
 

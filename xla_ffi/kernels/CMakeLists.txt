@@ -1,6 +1,6 @@
 add_library(jaxcoll_kernels STATIC
-  gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc gemm_word_dots.cc
-  gemm_words.cc isa.cc packed_weight.cc reduce.cc spans.cc)
+  gemm/gemm.cc gemm_blocks.cc gemm_common.cc gemm_packed.cc gemm_streamed.cc gemm_word_dots.cc
+  gemm_words.cc paths.cc packed_weight.cc reduce/reduce.cc spans.cc)
 target_compile_features(jaxcoll_kernels PUBLIC cxx_std_20)
 target_include_directories(jaxcoll_kernels PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 set_target_properties(jaxcoll_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
@@ -28,8 +28,8 @@ endfunction()
 jaxcoll_add_vector_path(portable simd/path.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   jaxcoll_add_vector_path(avx2 simd/path.cc -DJAXCOLL_AVX2 -mavx2 -mfma -mf16c)
-  jaxcoll_add_vector_path(avx512 avx512/loops.cc -DJAXCOLL_AVX512 -mavx512bw -mavx512vl)
-  jaxcoll_add_vector_path(avx512bf16 avx512/loops.cc -DJAXCOLL_AVX512BF16 -mavx512bw -mavx512vbmi
+  jaxcoll_add_vector_path(avx512 gemm/isa/avx512/loops.cc -DJAXCOLL_AVX512 -mavx512bw -mavx512vl)
+  jaxcoll_add_vector_path(avx512bf16 gemm/isa/avx512/loops.cc -DJAXCOLL_AVX512BF16 -mavx512bw -mavx512vbmi
                           -mavx512bf16)
   target_compile_definitions(jaxcoll_kernels PRIVATE JAXCOLL_X86)
 endif()

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/scratch.h"
 #include "kernels/path.h"
-#include "kernels/scratch.h"
 
 namespace jaxcoll::kernels {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "kernels/layout.h"
+#include "kernels/copy/layout.h"
 
 namespace jaxcoll {
 

@@ -6,7 +6,7 @@
 #include "cpu/runtime/link.h"
 #include "cpu/runtime/scratch.h"
 #include "cpu/runtime/workers.h"
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 #include "protocol/faults.h"
 
 namespace jaxcoll {

@@ -1,5 +1,5 @@
 // psum, pmax, pmin and psum_scatter.
-#include "kernels/reduce.h"
+#include "kernels/reduce/reduce.h"
 
 #include <algorithm>
 

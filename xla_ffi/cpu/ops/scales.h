@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 #include "protocol/requests.h"
 
 namespace jaxcoll {

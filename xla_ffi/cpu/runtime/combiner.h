@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cpu/runtime/scratch.h"
-#include "kernels/layout.h"
-#include "kernels/reduce.h"
+#include "kernels/copy/layout.h"
+#include "kernels/reduce/reduce.h"
 
 namespace jaxcoll {
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "cpu/runtime/world.h"
-#include "kernels/layout.h"
+#include "kernels/copy/layout.h"
 
 namespace jaxcoll {
 

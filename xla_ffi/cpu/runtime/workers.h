@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "kernels/gemm.h"
+#include "kernels/gemm/gemm.h"
 
 namespace jaxcoll {
 

@@ -2,12 +2,12 @@
 // this file's code.
 #include "kernels/path.h"
 
-#include "kernels/simd/fold.h"
-#include "kernels/simd/pack.h"
-#include "kernels/simd/slabs.h"
-#include "kernels/simd/stream.h"
-#include "kernels/simd/strips.h"
-#include "kernels/simd/tiles.h"
+#include "kernels/gemm/isa/simd/pack.h"
+#include "kernels/gemm/isa/simd/slabs.h"
+#include "kernels/gemm/isa/simd/stream.h"
+#include "kernels/gemm/isa/simd/strips.h"
+#include "kernels/gemm/isa/simd/tiles.h"
+#include "kernels/reduce/fold.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 namespace {

@@ -4,7 +4,7 @@
 // but the sums.
 #pragma once
 
-#include "kernels/avx512/common.h"
+#include "kernels/gemm/isa/avx512/common.h"
 
 namespace jaxcoll::kernels::avx512bf16 {
 

@@ -1,7 +1,7 @@
 // The primitives for words that are one f32. pairs.h has the same for pairs of bf16.
 #pragma once
 
-#include "kernels/avx512/common.h"
+#include "kernels/gemm/isa/avx512/common.h"
 
 namespace jaxcoll::kernels::avx512 {
 

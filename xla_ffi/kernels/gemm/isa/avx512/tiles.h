@@ -2,7 +2,7 @@
 // falls, so results do not depend on how the work is split.
 #pragma once
 
-#include "kernels/avx512/primitives.h"
+#include "kernels/gemm/isa/avx512/primitives.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 

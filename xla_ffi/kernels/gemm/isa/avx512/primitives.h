@@ -2,7 +2,7 @@
 #pragma once
 
 #ifdef JAXCOLL_AVX512BF16
-#include "kernels/avx512/pairs.h"
+#include "kernels/gemm/isa/avx512/pairs.h"
 #else
-#include "kernels/avx512/singles.h"
+#include "kernels/gemm/isa/avx512/singles.h"
 #endif

@@ -1,7 +1,7 @@
 // The loops that read an (n, k) weight straight from memory, for a few rows.
 #pragma once
 
-#include "kernels/avx512/primitives.h"
+#include "kernels/gemm/isa/avx512/primitives.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 

@@ -1,7 +1,7 @@
 // Decodes rows of `a`, and panels of an (n, k) weight, into words.
 #pragma once
 
-#include "kernels/avx512/primitives.h"
+#include "kernels/gemm/isa/avx512/primitives.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 

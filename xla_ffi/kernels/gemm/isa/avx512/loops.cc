@@ -1,8 +1,8 @@
 // Collects the inner loops for one kind of word. The tables are constants, so loading the library
 // runs none of this file's code.
-#include "kernels/avx512/decode.h"
-#include "kernels/avx512/dots.h"
-#include "kernels/avx512/tiles.h"
+#include "kernels/gemm/isa/avx512/decode.h"
+#include "kernels/gemm/isa/avx512/dots.h"
+#include "kernels/gemm/isa/avx512/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 namespace {

@@ -1,7 +1,7 @@
 // The loops that read a (k, n) weight straight from memory.
 #pragma once
 
-#include "kernels/simd/stream.h"
+#include "kernels/gemm/isa/simd/stream.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 

@@ -1,4 +1,4 @@
-#include "kernels/isa.h"
+#include "kernels/paths.h"
 
 #include <algorithm>
 #include <atomic>

@@ -5,9 +5,9 @@
 // refills it for the next group of columns, which keeps the store well ahead of the load.
 #pragma once
 
+#include "kernels/gemm/isa/simd/tiles.h"
 #include "kernels/path.h"
 #include "kernels/simd/primitives.h"
-#include "kernels/simd/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 

@@ -1,4 +1,4 @@
-#include "kernels/layout.h"
+#include "kernels/copy/layout.h"
 
 #include <algorithm>
 #include <cstdint>

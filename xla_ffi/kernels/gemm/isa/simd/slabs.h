@@ -4,8 +4,8 @@
 // vector units that they leave idle decode the next.
 #pragma once
 
-#include "kernels/simd/pack.h"
-#include "kernels/simd/tiles.h"
+#include "kernels/gemm/isa/simd/pack.h"
+#include "kernels/gemm/isa/simd/tiles.h"
 
 namespace jaxcoll::kernels::JAXCOLL_PATH {
 
