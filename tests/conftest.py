@@ -1,6 +1,7 @@
 import os
 
 import jax
+import launches
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -30,9 +31,6 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def forget_failed_launches():
-    """JAX would raise a test's expected error again at the next barrier, or at exit."""
-    yield
-    from jax._src.dispatch import runtime_tokens
-
-    runtime_tokens.clear()
+def no_unawaited_errors():
+    with launches.checked():
+        yield

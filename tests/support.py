@@ -1,9 +1,11 @@
 """Meshes, inputs and comparisons that the tests share."""
 
+import contextlib
 import math
 
 import jax
 import jax.numpy as jnp
+import launches
 import numpy as np
 import pytest
 from jax.sharding import Mesh
@@ -64,8 +66,10 @@ def assert_close(actual, expected, tolerance):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
+@contextlib.contextmanager
 def fails_at_run_time(pattern):
+    pattern = f"(?s)jaxcoll: .*{pattern}"
     # Once a jitted function is warm, JAX raises the error of an inline launch as a ValueError.
-    return pytest.raises(
-        (jax.errors.JaxRuntimeError, ValueError), match=f"(?s)jaxcoll: .*{pattern}"
-    )
+    errors = jax.errors.JaxRuntimeError, ValueError
+    with launches.awaiting(pattern), pytest.raises(errors, match=pattern) as caught:
+        yield caught
