@@ -1,4 +1,5 @@
 // The bindings of jaxcoll._cuda_native. Importing it starts neither CUDA nor its driver.
+// After a change here, `.ci/stubs --write` makes the stub again.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -10,6 +11,7 @@
 #include "handlers/entry.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace jaxcoll::gpu {
 namespace {
@@ -22,28 +24,31 @@ void bind_setup(nb::module_& module) {
   module.attr("MAX_DIMS") = kMaxDims;
   module.attr("WINDOW_BYTES") = sizeof(Window);
   module.def("targets", [] {
-    nb::dict targets;
+    nb::typed<nb::dict, nb::str, nb::object> targets;
     for (const auto& [name, handler] : handlers()) {
       targets[name] = nb::capsule(reinterpret_cast<void*>(handler));
     }
     return targets;
   });
-  module.def("configure", [](double timeout, bool defers_errors) {
-    options.timeout = timeout;
-    options.defers_errors = defers_errors;
-  });
-  module.def("load_cublas", load_cublas, Unlocked());
+  module.def(
+      "configure",
+      [](double timeout, bool defers_errors) {
+        options.timeout = timeout;
+        options.defers_errors = defers_errors;
+      },
+      "timeout"_a, "defers_errors"_a);
+  module.def("load_cublas", load_cublas, Unlocked(), "path"_a);
 }
 
 void bind_memory(nb::module_& module) {
-  module.def("allocate", allocate, Unlocked());
-  module.def("deallocate", deallocate, Unlocked());
-  module.def("reach", reach, Unlocked());
-  module.def("export_memory", export_memory, Unlocked());
-  module.def("import_memory", import_memory, Unlocked());
-  module.def("end_import", end_import, Unlocked());
-  module.def("bus_id", bus_id, Unlocked());
-  module.def("has_atomics", has_atomics, Unlocked());
+  module.def("allocate", allocate, Unlocked(), "ordinal"_a, "nbytes"_a);
+  module.def("deallocate", deallocate, Unlocked(), "ordinal"_a, "address"_a);
+  module.def("reach", reach, Unlocked(), "ordinal"_a, "owner"_a);
+  module.def("export_memory", export_memory, Unlocked(), "ordinal"_a, "address"_a);
+  module.def("import_memory", import_memory, Unlocked(), "ordinal"_a, "handle"_a);
+  module.def("end_import", end_import, Unlocked(), "ordinal"_a, "address"_a);
+  module.def("bus_id", bus_id, Unlocked(), "ordinal"_a);
+  module.def("has_atomics", has_atomics, Unlocked(), "ordinal"_a, "other_bus_id"_a);
 }
 
 // Python names a GPU by its ordinal.
@@ -60,17 +65,21 @@ void bind_gpus(nb::module_& module) {
       [](int ordinal, int id, int seat, int seats) {
         return Gpu::open(ordinal, id, seat, seats).heap();
       },
-      Unlocked());
-  module.def("connect", by_ordinal(&Gpu::connect), Unlocked());
-  module.def("start_cublas", by_ordinal(&Gpu::start_cublas), Unlocked());
-  module.def("add_buffer", by_ordinal(&Gpu::add_buffer), Unlocked());
-  module.def("remove_buffer", by_ordinal(&Gpu::remove_buffer), Unlocked());
-  module.def("drain", by_ordinal(&Gpu::drain), Unlocked());
-  module.def("read_buffer",
-             [](int ordinal, int32_t id, const nb::ndarray<uint8_t, nb::c_contig>& to) {
-               const nb::gil_scoped_release unlocked;
-               Gpu::at(ordinal).read_buffer(id, reinterpret_cast<std::byte*>(to.data()), to.size());
-             });
+      Unlocked(), "ordinal"_a, "device"_a, "seat"_a, "seats"_a);
+  module.def("connect", by_ordinal(&Gpu::connect), Unlocked(), "ordinal"_a, "device"_a, "seat"_a,
+             "address"_a, "has_atomics"_a);
+  module.def("start_cublas", by_ordinal(&Gpu::start_cublas), Unlocked(), "ordinal"_a);
+  module.def("add_buffer", by_ordinal(&Gpu::add_buffer), Unlocked(), "ordinal"_a, "buffer"_a,
+             "nbytes"_a, "windows"_a);
+  module.def("remove_buffer", by_ordinal(&Gpu::remove_buffer), Unlocked(), "ordinal"_a, "buffer"_a);
+  module.def("drain", by_ordinal(&Gpu::drain), Unlocked(), "ordinal"_a);
+  module.def(
+      "read_buffer",
+      [](int ordinal, int32_t id, const nb::ndarray<uint8_t, nb::c_contig>& to) {
+        const nb::gil_scoped_release unlocked;
+        Gpu::at(ordinal).read_buffer(id, reinterpret_cast<std::byte*>(to.data()), to.size());
+      },
+      "ordinal"_a, "buffer"_a, "to"_a);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 // The bindings of jaxcoll._native.
+// After a change here, `.ci/stubs --write` makes the stub again.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -14,6 +15,7 @@
 #include "kernels/paths.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace jaxcoll {
 namespace {
@@ -29,46 +31,60 @@ void bind_setup(nb::module_& module) {
   module.attr("MAX_BYTES_IN_FLIGHT") = kMaxBytesInFlight;
   module.attr("STAGING_BYTES") = kStagingBytes;
   module.def("targets", [] {
-    nb::dict targets;
+    nb::typed<nb::dict, nb::str, nb::object> targets;
     for (const auto& [name, handler] : handlers()) {
       targets[name] = nb::capsule(reinterpret_cast<void*>(handler));
     }
     return targets;
   });
-  module.def("configure", [](double timeout, int threads, bool direct_reads) {
-    settings.timeout = timeout;
-    settings.threads = threads;
-    settings.direct_reads = direct_reads;
-  });
+  module.def(
+      "configure",
+      [](double timeout, int threads, bool direct_reads) {
+        settings.timeout = timeout;
+        settings.threads = threads;
+        settings.direct_reads = direct_reads;
+      },
+      "timeout"_a, "threads"_a, "direct_reads"_a);
   module.def("vector_paths", vector_paths);
   module.def("vector_path", vector_path);
-  module.def("set_vector_path", set_vector_path);
+  module.def("set_vector_path", set_vector_path, "name"_a);
   module.def("restart_ordinals", restart_ordinals);
 }
 
 void bind_processes(nb::module_& module) {
-  module.def("publish", [](int process, const std::vector<int>& devices) {
-    const Address address = World::get().publish(process, devices);
-    return AddressTuple{address.pid, address.fd, address.endpoints};
-  });
-  module.def("connect", [](int process, int pid, int fd, const std::map<int, uint64_t>& endpoints) {
-    World::get().connect(process, {pid, fd, endpoints});
-  });
-  module.def("obituary", [](int process) { return World::get().process(process).obituary(); });
+  module.def(
+      "publish",
+      [](int process, const std::vector<int>& devices) {
+        const Address address = World::get().publish(process, devices);
+        return AddressTuple{address.pid, address.fd, address.endpoints};
+      },
+      "process"_a, "devices"_a);
+  module.def(
+      "connect",
+      [](int process, int pid, int fd, const std::map<int, uint64_t>& endpoints) {
+        World::get().connect(process, {pid, fd, endpoints});
+      },
+      "process"_a, "pid"_a, "fd"_a, "endpoints"_a);
+  module.def(
+      "obituary", [](int process) { return World::get().process(process).obituary(); },
+      "process"_a);
   module.def("begin_exit", begin_exit);
-  module.def("end_exit", end_exit, Unlocked());
+  module.def("end_exit", end_exit, Unlocked(), "last_words"_a);
 }
 
 void bind_buffers(nb::module_& module) {
-  module.def("allocate_blocks", allocate_blocks, Unlocked());
-  module.def("discard_blocks", discard_blocks, Unlocked());
-  module.def("register_buffer", register_buffer);
-  module.def("free_buffer", free_buffer, Unlocked());
-  module.def("read_buffer",
-             [](int32_t id, int device, const nb::ndarray<uint8_t, nb::c_contig>& to) {
-               const nb::gil_scoped_release unlocked;
-               read_buffer(id, device, reinterpret_cast<std::byte*>(to.data()), to.size());
-             });
+  module.def("allocate_blocks", allocate_blocks, Unlocked(), "count"_a, "size"_a, "mesh_size"_a,
+             "processes"_a);
+  module.def("discard_blocks", discard_blocks, Unlocked(), "offsets"_a);
+  module.def("register_buffer", register_buffer, "buffer"_a, "size"_a, "mesh"_a, "offsets"_a);
+  module.def("free_buffer", free_buffer, Unlocked(), "buffer"_a, "devices"_a);
+  module.def(
+      "read_buffer",
+      [](int32_t id, int device, const nb::ndarray<uint8_t, nb::c_contig>& to) {
+        const nb::gil_scoped_release unlocked;
+        read_buffer(id, device, reinterpret_cast<std::byte*>(to.data()), to.size());
+      },
+      "buffer"_a, "device"_a, "to"_a);
 }
 
 }  // namespace

@@ -41,9 +41,6 @@ def check_module(folder):
     assert cuda.status().startswith("built with CUDA 13.")
     assert module.targets().keys() == _native.targets().keys()
     assert (module.MAX_DEVICES, module.MAX_DIMS) == (cuda.MAX_DEVICES, cuda.MAX_DIMS)
-    stub = (Path(jaxcoll.__file__).parent / "_cuda_native.pyi").read_text()
-    declared = set(re.findall(r"(?m)^(?:def )?(\w+)[(:]", stub))
-    assert declared == {name for name in dir(module) if not name.startswith("_")}
     extension.load_cublas()  # finds every function that we call
 
 

@@ -11,8 +11,8 @@
 #include "protocol/hash.h"
 
 #ifdef JAXCOLL_JITTER
-// Stress builds define this to put random delays into the protocols.
-void jaxcoll_jitter();
+// The native tests replace this, to put random delays into the protocols.
+[[gnu::weak]] void jaxcoll_jitter() {}
 #endif
 
 namespace jaxcoll {
