@@ -9,9 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
-from jax.sharding import Mesh
 
-from jaxcoll._src.core import lowering, routes, tracing
+from jaxcoll._src.core import lowering, tracing
 from jaxcoll._src.core.groups import Group
 
 
@@ -43,14 +42,7 @@ def _fallback(packed: jax.Array, *, group: Group, message: str) -> jax.Array:
     )
 
 
-def _is_native(use: routes.Use) -> bool:
-    """It talks to nobody, so it does not matter whether the group shares a host."""
-    if use.platform != "cpu":
-        return isinstance(use.mesh, Mesh) and use.platform == "cuda" and routes.is_native(use)
-    return use.group.backend != "lax" and isinstance(use.mesh, Mesh)
-
-
 check_p = Primitive("jaxcoll_check")
 check_p.def_abstract_eval(lambda packed, **params: tracing.derive(packed, (), np.int32))
-lowering.register(check_p, _native, _fallback, _is_native)
+lowering.register(check_p, _native, _fallback, is_local=True)
 batching.primitive_batchers[check_p] = partial(lowering.batch_in_sequence, check_p)

@@ -83,6 +83,24 @@ class Group:
         return parts, ranks
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Each device's id, group and rank, by its position in the mesh, row-major."""
+
+    devices: tuple[int, ...]
+    group_of: tuple[int, ...]
+    rank_of: tuple[int, ...]
+
+
+def place(group: Group, mesh: Mesh | None) -> Placement:
+    if mesh is None:
+        ids = tuple(device.id for device in jax.devices())
+        return Placement(ids, (0,) * len(ids), tuple(range(len(ids))))
+    group_of, rank_of = group.layout(mesh)
+    ids = tuple(device.id for device in mesh.devices.flat)
+    return Placement(ids, tuple(group_of.tolist()), tuple(rank_of.tolist()))
+
+
 def as_axes(axis_name: AxisName) -> tuple[Hashable, ...]:
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 

@@ -1,61 +1,170 @@
-"""Every use of JAX's private modules."""
+"""Every name of JAX's that is private, or may change without notice.
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+Each is looked up when it is needed, so one that a later JAX lacks fails only what needs it.
+"""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax._src import config, core, dispatch, distributed, effects
+from jax.core import ShapedArray
+from jax.export import Exported
 from jax.extend.core import Effect, Primitive
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+NEWEST_TESTED = "0.12.2"
 
 # Brackets each compilation, and each load from the persistent cache, in jax.monitoring.
 COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
+# The attribute of a custom call that holds what jax.ffi passes to the handler.
+FFI_ATTRIBUTES = "mhlo.backend_config"
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class UnsupportedJaxError(RuntimeError):
+    """The installed JAX lacks a name that a feature needs."""
+
+
+def _needed_for(feature: str) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(function)
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError, TypeError) as error:
+                raise UnsupportedJaxError(
+                    f"jaxcoll: {feature} cannot work with JAX {jax.__version__} ({error}). "
+                    f"The newest JAX that this jaxcoll was tested with is {NEWEST_TESTED}. "
+                    "Install that, or upgrade jaxcoll"
+                ) from error
+
+        return guarded
+
+    return decorate
+
+
+_for_tracing = _needed_for("the ops")
+_for_export = _needed_for("jaxcoll.export")
+_for_other_devices = _needed_for("loading a program onto other devices")
+
+
+def _private(module: str) -> Any:
+    return importlib.import_module(f"jax._src.{module}")
+
+
+@_for_tracing
+def varying_axes(aval: ShapedArray) -> frozenset[Hashable]:
+    return aval.mat.varying
+
+
+@_for_tracing
+def with_varying_axes(aval: ShapedArray, axes: frozenset[Hashable]) -> ShapedArray:
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))
+
+
+@_for_tracing
+def is_deferred_sum(aval: ShapedArray) -> bool:
+    return bool(aval.mat.reduced or aval.mat.unreduced)
+
+
+@_for_tracing
 def tracks_varying_axes() -> bool:
-    return config._check_vma.value
+    return _private("config")._check_vma.value
 
 
+@_for_tracing
 def untracked_varying_axes() -> AbstractContextManager[Any]:
-    return config._check_vma(False)
+    return _private("config")._check_vma(False)
 
 
-@contextmanager
-def inside_shard_map(mesh: Mesh, check_vma: bool) -> Iterator[None]:
-    manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
-    with (
-        core.extend_axis_env_nd(mesh.shape.items()),
-        jax.sharding.use_abstract_mesh(manual),
-        config._check_vma(check_vma),
-    ):
-        yield
+@_for_tracing
+def mesh_of(ctx: Any) -> Mesh | AbstractMesh:
+    """That of the shard_map whose body is being lowered."""
+    return ctx.module_context.axis_context.mesh
 
 
-def listed_replica_groups() -> AbstractContextManager[Any]:
-    """From 0.12.2, JAX names groups by mesh axes, and then cannot specialize symbolic shapes."""
-    return getattr(config, "use_rgv3", nullcontext)(False)
+@_for_tracing
+def manual_axes_of(ctx: Any) -> frozenset[Hashable]:
+    return ctx.module_context.axis_context.manual_axes
 
 
-def real_effects(all_effects: Iterable[Effect]) -> set[Effect]:
-    """Without the marks by which lax's collectives say which axes they use."""
-    return {effect for effect in all_effects if not isinstance(effect, core.NamedAxisEffect)}
+@_needed_for("send and recv with axis_name=None")
+def is_for_one_device(ctx: Any) -> bool:
+    context = ctx.module_context.axis_context
+    return not hasattr(context, "manual_axes") and context.num_devices == 1
 
 
-def allow_effect(effect: type[Effect]) -> None:
-    effects.lowerable_effects.add_type(effect)
-    effects.control_flow_allowed_effects.add_type(effect)
+@_needed_for("the native handlers")
+def program_name(ctx: Any) -> str:
+    return str(ctx.module_context.module.operation.attributes["sym_name"])
 
 
+@_needed_for("the native handlers")
 def depends_on_devices(primitive: Primitive) -> None:
     """Keeps JAX from reusing a lowering for a mesh of other devices."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    _private("dispatch").prim_requires_devices_during_lowering.add(primitive)
 
 
 def run_eagerly(primitive: Primitive) -> None:
-    primitive.def_impl(partial(dispatch.apply_primitive, primitive))
+    find = _needed_for("ops outside jit")(lambda: _private("dispatch").apply_primitive)
+    primitive.def_impl(lambda *operands, **params: find()(primitive, *operands, **params))
 
 
+@_needed_for("one-sided ops, send and recv")
+def allow_effect(effect: type[Effect]) -> None:
+    _private("effects").lowerable_effects.add_type(effect)
+    _private("effects").control_flow_allowed_effects.add_type(effect)
+
+
+@_needed_for("jobs of several processes")
 def key_value_store() -> Any:
-    return distributed.global_state.client
+    return _private("distributed").global_state.client
+
+
+@_for_export
+def real_effects(all_effects: Iterable[Effect]) -> set[Effect]:
+    """Without the marks by which lax's collectives say which axes they use."""
+    mark = _private("core").NamedAxisEffect
+    return {effect for effect in all_effects if not isinstance(effect, mark)}
+
+
+@contextmanager
+def lowering_in_shard_map(ctx: Any, mesh: Mesh, check_vma: bool) -> Iterator[Any]:
+    """Gives the context in which a shard_map over all of `mesh` would lower its body."""
+
+    @_for_export
+    def enter(stack: ExitStack) -> Any:
+        config = _private("config")
+        manual = mesh.abstract_mesh.update(axis_types=(AxisType.Manual,) * len(mesh.axis_names))
+        stack.enter_context(_private("core").extend_axis_env_nd(mesh.shape.items()))
+        stack.enter_context(jax.sharding.use_abstract_mesh(manual))
+        stack.enter_context(config._check_vma(check_vma))
+        # From 0.12.2, JAX names groups by mesh axes, and then cannot specialize symbolic shapes.
+        stack.enter_context(getattr(config, "use_rgv3", nullcontext)(False))
+        inside = _private("sharding_impls").SPMDAxisContext(mesh, frozenset(mesh.axis_names))
+        return ctx.replace(module_context=ctx.module_context.replace(axis_context=inside))
+
+    with ExitStack() as stack:
+        yield enter(stack)
+
+
+@_for_other_devices
+def edit_module(exported: Exported, visit: Callable[[Any], Any]) -> Exported:
+    """Calls `visit` on each operation of the module, and stores the outcome."""
+    from jax.extend.mlir import serialize_portable_artifact
+    from jax.extend.mlir.dialects import stablehlo
+
+    mlir = _private("interpreters.mlir")
+    with mlir.make_ir_context():
+        module: Any = exported.mlir_module(serialized=False)
+        module.operation.walk(visit)
+        code = mlir.module_to_bytecode(module)
+    stored = serialize_portable_artifact(code, stablehlo.get_current_version())
+    return dataclasses.replace(exported, mlir_module_serialized=stored)

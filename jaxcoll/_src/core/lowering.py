@@ -4,7 +4,9 @@ Both are ordinary JAX functions of the primitive's operands and parameters. The 
 `NativeCall` first.
 """
 
+import contextlib
 import hashlib
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -19,11 +21,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
-from jaxcoll._src.core import jax_private, routes, storage, tracing
+from jaxcoll._src.core import groups, jax_private, routes, storage, tracing
 from jaxcoll._src.core.groups import Group
-from jaxcoll._src.cuda import backend as cuda
 
 TARGET_PREFIX = "jaxcoll_v1_"
+
+_log = logging.getLogger("jaxcoll")
 
 Result = tuple[Sequence[tracing.Dim], Any]  # shape and dtype
 
@@ -38,8 +41,15 @@ class SharedMemoryEffect(Effect):
         return "jaxcoll.SharedMemory"
 
 
-shared_memory_effect = SharedMemoryEffect()
-jax_private.allow_effect(SharedMemoryEffect)
+def shared_memory_effects() -> set[Effect]:
+    """Those of an op that has no lax form."""
+    jax_private.allow_effect(SharedMemoryEffect)
+    return {SharedMemoryEffect()}
+
+
+# Already now, since a stored program has the effect without being traced.
+with contextlib.suppress(jax_private.UnsupportedJaxError):
+    shared_memory_effects()
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class NativeCall:
     """Emits a custom call for one group. xla_ffi/handlers/decode.cc reads what it is given."""
 
     group: Group
-    placement: routes.Placement
+    placement: groups.Placement
     platform: str
     has_side_effect: bool
 
@@ -63,8 +73,8 @@ class NativeCall:
     ) -> list[jax.Array]:
         operands = [x.astype(storage.unpacked(x.dtype)) for x in operands]
         stored = [(tuple(shape), storage.unpacked(dtype)) for shape, dtype in results]
-        if self.platform == "cuda":
-            stored += cuda.workspace(target, operands, stored, params, self.group.size)
+        backend = routes.BACKENDS[self.platform]
+        stored += backend.workspace(target, operands, stored, params, self.group.size)
         # The handler checks the position against the table, which catches a program that was moved.
         position = _partition_id_p.bind() if self.group.on_mesh else np.int32(-1)
         outputs = _custom_call_primitive(self.group.op).bind(
@@ -95,7 +105,7 @@ def _custom_call_lowering(
     aliases: Sequence[tuple[int, int]],
 ) -> Any:
     # The program's name keeps concurrent compilations from disturbing each other's numbering.
-    program = ctx.module_context.module.operation.attributes["sym_name"]
+    program = jax_private.program_name(ctx)
     avals: Any = (*ctx.avals_in, *ctx.avals_out)
     types = [(aval.shape, aval.dtype.name) for aval in avals]
     site = f"{program} {target} {call.group.op} {detail} {types}"
@@ -156,22 +166,18 @@ def _fully_manual(
     return wrapped
 
 
-Chooser = Callable[[routes.Use], bool]
-
-
 @dataclass(frozen=True)
 class _Lowerings:
     primitive: Primitive
     native: Callable[..., Any]
     fallback: Callable[..., Any] | None
-    is_native: Chooser
+    is_local: bool
     crosses: Sequence[str] | None
 
     def lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
         group: Group = params["group"]
-        axis_context = ctx.module_context.axis_context
-        mesh: Any = axis_context.mesh if group.on_mesh else None
-        if not group.axes and getattr(axis_context, "num_devices", 0) != 1:
+        mesh: Any = jax_private.mesh_of(ctx) if group.on_mesh else None
+        if not group.axes and not jax_private.is_for_one_device(ctx):
             raise ValueError(
                 f"{group.op}: axis_name=None is for one-device programs. "
                 "Inside jax.shard_map, name an axis"
@@ -183,17 +189,21 @@ class _Lowerings:
             return mlir.lower_fun(lambda *_: [ad.zeros_like_aval(y) for y in ctx.avals_out])(
                 ctx, *operands
             )
-        use = routes.Use(self.primitive.name, is_pure, ctx.avals_in, params, mesh, platform)
-        is_native = self.is_native(use)
+        use = routes.Use(
+            self.primitive.name, is_pure, self.is_local, ctx.avals_in, params, mesh, platform
+        )
+        route = routes.choose(use)
+        _log.debug("%s on %s takes %s: %s", group.op, platform, route.way.value, route.reason)
+        is_native = route.way is routes.Way.NATIVE
         if is_native:
-            if platform == "cuda":
-                cuda.prepare(group, mesh)
-            call = NativeCall(group, routes.place(group, mesh), platform, not is_pure)
+            jax_private.depends_on_devices(self.primitive)  # raises what `register` held back
+            routes.BACKENDS[platform].prepare(group, mesh)
+            call = NativeCall(group, groups.place(group, mesh), platform, not is_pure)
             function = partial(self.native, call, **params)
         else:
             assert self.fallback is not None
             function = partial(self.fallback, **params)
-        rest = set(mesh.axis_names) - axis_context.manual_axes if mesh is not None else set()
+        rest = set() if mesh is None else set(mesh.axis_names) - jax_private.manual_axes_of(ctx)
         # lax's reduce-scatter cannot take explicit shardings either.
         if rest and (is_native or jax.sharding.get_abstract_mesh().explicit_axes):
             crossed = None if self.crosses is None else [params[name] for name in self.crosses]
@@ -210,19 +220,21 @@ def register(
     primitive: Primitive,
     native: Callable[..., Any],
     fallback: Callable[..., Any] | None,
-    is_native: Chooser = routes.is_native,
     *,
+    is_local: bool = False,
     crosses: Sequence[str] | None = None,
 ) -> None:
     """The primitive has a parameter `group`. One without a fallback has side effects.
 
     If it has one operand, `crosses` names the parameters that are dimensions it moves data along.
+    One that `is_local` talks to no peer.
     """
-    lowerings = _Lowerings(primitive, native, fallback, is_native, crosses)
+    lowerings = _Lowerings(primitive, native, fallback, is_local, crosses)
     mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
-    for platform in routes.NATIVE_PLATFORMS:
+    for platform in routes.BACKENDS:
         mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)
-    jax_private.depends_on_devices(primitive)
+    with contextlib.suppress(jax_private.UnsupportedJaxError):
+        jax_private.depends_on_devices(primitive)
     jax_private.run_eagerly(primitive)
 
 

@@ -1,10 +1,9 @@
-"""Chooses between the native handlers and lax, and registers the handlers."""
+"""Gives each use of an op its route, a native handler or lax, and the reason."""
 
-import contextlib
-import threading
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -12,20 +11,19 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxcoll import _native
-from jaxcoll._src.core import hosts, jax_private, settings
+from jaxcoll._src.core import hosts
 from jaxcoll._src.core.groups import Group
-from jaxcoll._src.cuda import backend as cuda
 
-NATIVE_PLATFORMS = ("cpu", "cuda")
+
+class Way(enum.Enum):
+    NATIVE = "native"
+    LAX = "lax"
 
 
 @dataclass(frozen=True)
-class Placement:
-    """By position in the mesh, row-major."""
-
-    devices: tuple[int, ...]
-    group_of: tuple[int, ...]
-    rank_of: tuple[int, ...]
+class Route:
+    way: Way
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Use:
 
     primitive: str
     has_lax_form: bool
+    is_local: bool  # it talks to no peer
     operands: Sequence[ShapedArray]
     params: Mapping[str, Any]
     mesh: Mesh | AbstractMesh | None
@@ -44,19 +43,59 @@ class Use:
         return self.params["group"]
 
 
-def place(group: Group, mesh: Mesh | None) -> Placement:
-    if mesh is None:
-        ids = tuple(device.id for device in jax.devices())
-        return Placement(ids, (0,) * len(ids), tuple(range(len(ids))))
-    group_of, rank_of = group.layout(mesh)
-    ids = tuple(device.id for device in mesh.devices.flat)
-    return Placement(ids, tuple(group_of.tolist()), tuple(rank_of.tolist()))
+class Backend(Protocol):
+    """The native handlers of one platform."""
+
+    def why_no_kernel(self, use: Use) -> str | None:
+        """None unless it declines. So an op takes lax only where a back end says why."""
+
+    def prepare(self, group: Group, mesh: Mesh) -> None:
+        """Readies the handlers for a program that is being lowered for `mesh`."""
+
+    def workspace(
+        self,
+        target: str,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        params: Sequence[int],
+        ranks: int,
+    ) -> list[tuple[tuple[int, ...], Any]]:
+        """The extra results that a custom call needs as working memory."""
 
 
-def _obstacle(group: Group, mesh: Mesh | AbstractMesh | None, platform: str) -> str | None:
-    """Why the native handlers cannot serve this group, if they cannot."""
-    if platform not in NATIVE_PLATFORMS:
-        return "there are native handlers only for CPU and CUDA"
+BACKENDS: dict[str, Backend] = {}  # by platform; jaxcoll/_src/__init__.py fills it
+
+
+def choose(use: Use) -> Route:
+    """Raises if the op cannot go the way that it must."""
+    group = use.group
+    if use.has_lax_form and group.backend == "lax":
+        return Route(Way.LAX, "JAXCOLL_BACKEND=lax")
+    backend = BACKENDS.get(use.platform)
+    if use.is_local:
+        if backend is None or not isinstance(use.mesh, Mesh):
+            return Route(Way.LAX, "a handler needs a concrete mesh of CPUs or CUDA GPUs")
+        if use.platform == "cpu":  # a GPU's handler needs its group even so
+            return Route(Way.NATIVE, "it needs no peer")
+    if backend is None:
+        obstacle = "there are native handlers only for CPU and CUDA"
+    else:
+        apart = _why_no_shared_memory(group, use.mesh)
+        declined = backend.why_no_kernel(use)
+        if declined and use.has_lax_form:
+            # Even under JAXCOLL_BACKEND=native, since the lax form may be made of other native ops.
+            return Route(Way.LAX, declined)
+        obstacle = declined or apart or ""
+        if not obstacle:
+            return Route(Way.NATIVE, "the group shares memory")
+    if not use.has_lax_form:
+        raise ValueError(f"{group.op}: {obstacle}, and this op has no lax form")
+    if group.backend == "native":
+        raise ValueError(f"{group.op}: JAXCOLL_BACKEND=native, but {obstacle}. Use auto or lax")
+    return Route(Way.LAX, obstacle)
+
+
+def _why_no_shared_memory(group: Group, mesh: Mesh | AbstractMesh | None) -> str | None:
     if mesh is None:
         # Its peers are traced, so whether they share the host is known only at run time.
         hosts.share_a_host(group.op, range(jax.process_count()))
@@ -74,58 +113,3 @@ def _obstacle(group: Group, mesh: Mesh | AbstractMesh | None, platform: str) -> 
     ):
         return f"the group along {group.axes} spans hosts, which share no memory"
     return None
-
-
-def is_native(use: Use) -> bool:
-    group = use.group
-    if use.has_lax_form and group.backend == "lax":
-        return False
-    reason = _obstacle(group, use.mesh, use.platform)
-    if use.platform == "cuda":
-        has_kernel = cuda.has_kernel(use.primitive, use.operands, use.params)
-        is_trusted = cuda.HAS_RUN_ON_A_GPU or group.backend == "native"
-        if use.has_lax_form and not (has_kernel and is_trusted):
-            return False
-        reason = reason if has_kernel else "it is not supported on CUDA"
-    if reason is None:
-        return True
-    if not use.has_lax_form:
-        raise ValueError(f"{group.op}: {reason}, and this op has no lax form")
-    if group.backend == "native":
-        raise ValueError(f"{group.op}: JAXCOLL_BACKEND=native, but {reason}. Use auto or lax")
-    return False
-
-
-class _Compilations:
-    """Restarts the numbering of call sites, by which processes match calls, for each program."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running = 0
-
-    def on_start(self, event: str, value: float, **details: Any) -> None:
-        self._count(event, 1)
-
-    def on_end(self, event: str, duration_secs: float, **details: Any) -> None:
-        self._count(event, -1)
-
-    def _count(self, event: str, change: int) -> None:
-        if event != jax_private.COMPILE_EVENT:
-            return
-        with self._lock:
-            before, self._running = self._running, max(self._running + change, 0)
-            if before == 0 or self._running == 0:
-                _native.restart_ordinals()
-
-
-def _register() -> None:
-    for name, handler in _native.targets().items():
-        jax.ffi.register_ffi_target(name, {"instantiate": handler, "execute": handler}, "cpu")
-    compilations = _Compilations()
-    jax.monitoring.register_scalar_listener(compilations.on_start)
-    jax.monitoring.register_event_duration_secs_listener(compilations.on_end)
-    with contextlib.suppress(ValueError):  # the first op reports it, which an import should not
-        settings.load()
-
-
-_register()

@@ -20,7 +20,7 @@ INT32_MAX = 2**31 - 1
 
 
 def varying_axes(x: Any) -> frozenset[Hashable]:
-    return jax.typeof(x).mat.varying
+    return jax_private.varying_axes(jax.typeof(x))
 
 
 def vary(x: Any, axes: Iterable[Hashable]) -> jax.Array:
@@ -36,11 +36,11 @@ def vary_together(tree: Any, axes: Iterable[Hashable]) -> Any:
 
 def with_varying(aval: ShapedArray, axes: Iterable[Hashable]) -> ShapedArray:
     varying = frozenset(axes) if jax_private.tracks_varying_axes() else frozenset()
-    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
+    return jax_private.with_varying_axes(aval, varying)
 
 
 def invariant_over(aval: ShapedArray, axes: Iterable[Hashable]) -> ShapedArray:
-    return with_varying(aval, aval.mat.varying - set(axes))
+    return with_varying(aval, jax_private.varying_axes(aval) - set(axes))
 
 
 def derive(aval: ShapedArray, shape: Sequence[Dim], dtype: Any) -> ShapedArray:
@@ -147,5 +147,4 @@ def map_arrays(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
 
 def is_deferred_sum(tree: Any) -> bool:
     """Whether a leaf is typed as reduced or unreduced, which only lax's own rules understand."""
-    types = [jax.typeof(leaf).mat for leaf in jax.tree.leaves(tree)]
-    return any(mat.reduced or mat.unreduced for mat in types)
+    return any(jax_private.is_deferred_sum(jax.typeof(leaf)) for leaf in jax.tree.leaves(tree))

@@ -1,11 +1,11 @@
 """The CUDA back end, which is a separate extension module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.core import ShapedArray
 from jax.sharding import Mesh
 
+from jaxcoll._src.core import routes
 from jaxcoll._src.core.groups import Group
 from jaxcoll._src.cuda import extension, gpu_buffers, gpus, workspaces
 
@@ -17,33 +17,42 @@ MAX_DEVICES = 16
 MAX_DIMS = 8
 
 _FIRST_WITH_FP8 = (8, 9)
-_ONE_SIDED = {"put", "get", "fetch_add", "signal", "wait", "barrier"}
-_PURE = {
-    "all_gather",
-    "all_to_all",
-    "broadcast",
-    "check",
-    "fused_matmul",
-    "move_rows",
-    "pmax_or_pmin",
-    "ppermute",
-    "psum",
-    "psum_scatter",
+
+
+def _no_kernel(use: routes.Use) -> str | None:
+    return "it is not supported on CUDA"
+
+
+def _matmul_limits(use: routes.Use) -> str | None:
+    if use.params["form"].gathers:
+        return "CUDA has no fused all-gather + matmul"
+    if use.operands[0].ndim > MAX_DIMS:
+        return f"on CUDA, a has at most {MAX_DIMS} dimensions"
+    # The workspace depends on whether sizes are multiples of 16.
+    if not all(isinstance(size, int) for x in use.operands for size in x.shape):
+        return "on CUDA, the shapes must be static"
+    return None
+
+
+# The primitives that xla_ffi/cuda/ops does not serve in full. Any other gets a custom call.
+LIMITS: dict[str, Callable[[routes.Use], str | None]] = {
+    "jaxcoll_fused_matmul": _matmul_limits,
+    "jaxcoll_recv": _no_kernel,
+    "jaxcoll_send": _no_kernel,
 }
 
 
-def has_kernel(primitive: str, operands: Sequence[ShapedArray], params: Mapping[str, Any]) -> bool:
-    """Whether the back end can run this primitive with these operands."""
-    name, group = primitive.removeprefix("jaxcoll_"), params["group"]
-    if group.size > MAX_DEVICES or name not in _ONE_SIDED | _PURE:
-        return False
-    if name in _PURE and group.backend == "auto" and not extension.is_available():
-        return False
-    if name != "fused_matmul":
-        return True
-    # The workspace depends on whether sizes are multiples of 16.
-    is_static = all(isinstance(size, int) for x in operands for size in x.shape)
-    return is_static and operands[0].ndim <= MAX_DIMS and not params["form"].gathers
+def why_no_kernel(use: routes.Use) -> str | None:
+    if use.group.size > MAX_DEVICES:
+        return f"it is not supported on CUDA for more than {MAX_DEVICES} ranks"
+    if use.primitive in LIMITS and (reason := LIMITS[use.primitive](use)):
+        return reason
+    if use.has_lax_form and use.group.backend == "auto":
+        if not HAS_RUN_ON_A_GPU:
+            return "the CUDA back end has not run on a GPU; JAXCOLL_BACKEND=native asks for it"
+        if not extension.is_available():
+            return "the CUDA module cannot be loaded; `jaxcoll info` says why"
+    return None
 
 
 def _require_module(op: str) -> None:

@@ -4,7 +4,6 @@ JAX cannot specialize symbolic shapes within a shard_map, but can in a module th
 per-device function becomes such a module, lowered as if it were inside already.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +11,13 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.export import DisabledSafetyCheck, Exported
-from jax.extend import mlir as portable
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 
 from jaxcoll import _native
 from jaxcoll._src.core import jax_private
-
-_CONFIG = "mhlo.backend_config"
 
 
 def witness(x: Any) -> jax.ShapeDtypeStruct:
@@ -53,22 +48,16 @@ def export_body(
 
 
 def _abstract(*_: ShapedArray, body: ClosedJaxpr, **params: Any) -> Any:
-    return [ShapedArray(y.shape, y.dtype) for y in body.out_avals], jax_private.real_effects(
-        body.effects
-    )
+    results = [ShapedArray(y.shape, y.dtype) for y in body.out_avals]
+    return results, jax_private.real_effects(body.effects)
 
 
 def _lowering(
     ctx: mlir.LoweringRuleContext, *operands: Any, body: ClosedJaxpr, mesh: Mesh, check_vma: bool
 ) -> Any:
-    inside = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
-    ctx = ctx.replace(
-        module_context=ctx.module_context.replace(axis_context=inside),
-        avals_in=body.in_avals,
-        avals_out=body.out_avals,
-    )
-    with jax_private.inside_shard_map(mesh, check_vma), jax_private.listed_replica_groups():
-        return mlir.lower_fun(lambda *args: jaxpr_as_fun(body)(*args))(ctx, *operands)
+    ctx = ctx.replace(avals_in=body.in_avals, avals_out=body.out_avals)
+    with jax_private.lowering_in_shard_map(ctx, mesh, check_vma) as inside:
+        return mlir.lower_fun(lambda *args: jaxpr_as_fun(body)(*args))(inside, *operands)
 
 
 _body_p = Primitive("jaxcoll_exported_body")
@@ -84,15 +73,10 @@ def move_to(exported: Exported, devices: Sequence[int]) -> Exported:
         attributes = operation.attributes
         is_call = operation.name == "stablehlo.custom_call"
         if is_call and ir.StringAttr(attributes["call_target_name"]).value in _native.targets():
-            entries: Any = ir.DictAttr(attributes[_CONFIG])
+            entries: Any = ir.DictAttr(attributes[jax_private.FFI_ATTRIBUTES])
             config = {entry.name: entry.attr for entry in entries}
             config["devices"] = ir.DenseI64ArrayAttr.get(list(devices))
-            attributes[_CONFIG] = ir.DictAttr.get(config)
+            attributes[jax_private.FFI_ATTRIBUTES] = ir.DictAttr.get(config)
         return ir.WalkResult.ADVANCE
 
-    with mlir.make_ir_context():
-        module = exported.mlir_module(serialized=False)
-        module.operation.walk(visit)
-        code = mlir.module_to_bytecode(module)
-    stored = portable.serialize_portable_artifact(code, stablehlo.get_current_version())
-    return dataclasses.replace(exported, mlir_module_serialized=stored)
+    return jax_private.edit_module(exported, visit)

@@ -86,7 +86,7 @@ def _envelope(group: Group, name: str, peer: Any, tag: Any, token: Any) -> list[
 
 # A token is always zero, so it may keep its type. That lets it be carried and returned anywhere.
 def _send_abstract(*operands: ShapedArray, group: Group) -> Any:
-    return operands[-1], {lowering.shared_memory_effect}
+    return operands[-1], lowering.shared_memory_effects()
 
 
 def _send_native(call: lowering.NativeCall, *operands: jax.Array, group: Group) -> jax.Array:
@@ -97,7 +97,7 @@ def _recv_abstract(*operands: ShapedArray, group: Group, result: lowering.Result
     token = operands[2]
     # The sender's value may vary along any axis.
     y = tracing.with_varying(tracing.derive(token, *result), groups.manual_axes())
-    return [y, token], {lowering.shared_memory_effect}
+    return [y, token], lowering.shared_memory_effects()
 
 
 def _recv_native(

@@ -162,7 +162,7 @@ def _apply(
 
 def _abstract(handle: ShapedArray, *_: ShapedArray, results: Any, **params: Any) -> Any:
     values = [tracing.derive(handle, *result) for result in results]
-    return [handle, *values], {lowering.shared_memory_effect}
+    return [handle, *values], lowering.shared_memory_effects()
 
 
 def _define(target: str) -> Primitive:
