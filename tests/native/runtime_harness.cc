@@ -50,9 +50,7 @@ void expect(bool condition, const std::string& what) {
 
 Outcome Rank::start(int site, const Request& request) const {
   auto call = std::make_unique<Call>(*sites[site], index, index, launch, 0);
-  call->start([&](Call& started) {
-    return std::visit([&](const auto& op) { return jaxcoll::run(started, op); }, request);
-  });
+  call->start([&](Call& started) { return run_request(started, request); });
   const auto promise = std::make_shared<std::promise<std::optional<std::string>>>();
   Outcome outcome = promise->get_future();
   if (call->is_done()) {

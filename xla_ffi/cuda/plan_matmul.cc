@@ -18,14 +18,6 @@ void expect(bool condition) {
   if (!condition) throw Error("the custom call is malformed: its workspace does not fit");
 }
 
-Pack::Dim dim_of(const ScaledArray& operand, size_t d) {
-  const auto size = static_cast<size_t>(operand.values.dims[d]);
-  const Array& scale = operand.scale;
-  if (scale.data == nullptr || size == 0) return {size, std::max<size_t>(size, 1), 0};
-  const size_t block = operand.blocks[d] > 0 ? operand.blocks[d] : size / scale.dims[d];
-  return {size, block, scale.elements(d + 1, scale.dims.size())};
-}
-
 // `packed` gives the type that the GEMM takes, and is empty if the operand will do as it is.
 Pack describe(const ScaledArray& operand, size_t k_dim, size_t parts, size_t run, size_t padding,
               const Array& packed) {
@@ -35,11 +27,11 @@ Pack describe(const ScaledArray& operand, size_t k_dim, size_t parts, size_t run
   step.values = values.data;
   step.type = values.type;
   step.scale = operand.scale.as<float>();
-  step.k = dim_of(operand, k_dim);
+  step.k = operand.axis(k_dim);
   size_t rows = 1;
   for (size_t d = 0; d < values.dims.size(); ++d) {
     if (d == k_dim) continue;
-    step.dims[step.dim_count++] = dim_of(operand, d);
+    step.dims[step.dim_count++] = operand.axis(d);
     rows *= values.dims[d];
   }
   step.row_stride = k_dim == 0 ? 1 : step.k.size;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "protocol/handles.h"
 #include "protocol/limits.h"
 
 namespace jaxcoll::gpu {
@@ -25,20 +26,12 @@ constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 
 enum class Why : uint8_t {
-  kText,          // the call's detail, and values for it
-  kFault,         // the fields of a Fault
-  kNoOffer,       // seen, wanted, nanoseconds
-  kNoData,        // the same
-  kNoSignal,      // the same, and the channel
-  kOtherCall,     // no values, like all that have no comment
-  kOtherRows,     // sent, expected
-  kOtherNumRows,  // the peer's, ours
-  kWrittenTwice,  // the row
-  kMoved,
-  kFreed,
-  kNotInMesh,
-  kHandleReused,
-  kOtherShape,
+  kText,       // the call's detail, and values for it
+  kFault,      // the fields of a Fault
+  kNoOffer,    // seen, wanted, nanoseconds
+  kNoData,     // the same
+  kNoSignal,   // the same, and the channel
+  kOtherCall,  // no values, like all that have no comment
   kNoAtomics,
 };
 
@@ -85,8 +78,7 @@ struct Window {
 struct BufferEntry {
   Window* windows[kMaxDevices];  // by seat, as mapped here. The data follows each
   uint64_t bytes;
-  uint64_t launch;  // of the last op
-  uint32_t serial;  // of the handle that it returned
+  LastHandle last;
 };
 
 // A buffer has the first entry that was free, in this order.

@@ -72,19 +72,13 @@ struct Touch {
 // Brings one operand into the form that the GEMM takes: `parts` matrices of `padded_rows` rows,
 // each row `padded_k` long and padded with zeros. A row of `b` is a column of the product.
 struct Pack {
-  struct Dim {
-    size_t size;
-    size_t block;   // indices that share a scale
-    size_t stride;  // between scales
-  };
-
   const std::byte* values;
   DType type;
   size_t row_stride;  // in elements
   size_t k_stride;
   const float* scale;  // or null
-  Dim k;
-  Dim dims[kMaxDims];  // those that make up the rows
+  ScaleAxis k;
+  ScaleAxis dims[kMaxDims];  // those that make up the rows
   int dim_count;
 
   size_t parts;

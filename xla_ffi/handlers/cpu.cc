@@ -25,8 +25,7 @@ XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
   auto call = std::make_unique<Call>(instance.site, frame.device_ordinal(), *frame.position(),
                                      frame.run_id(), frame.hash_shapes());
   const auto op = [&](Call& started) {
-    const Request request = decode(target, frame, instance.params, started.group.size());
-    return std::visit([&](const auto& decoded) { return run(started, decoded); }, request);
+    return run_request(started, decode(target, frame, instance.params, started.group.size()));
   };
   call->start(std::ref(op));
   if (call->is_done()) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "protocol/error.h"
+#include "protocol/faults.h"
 
 namespace jaxcoll {
 
@@ -23,8 +23,7 @@ struct Placement {
   int locate(int device, int64_t partition) const {
     const auto position = std::ranges::find(devices, device) - devices.begin();
     if (position == std::ssize(devices) || (partition >= 0 && partition != position)) {
-      throw Error("device ", device, " is not where this program was lowered to find it. To run a ",
-                  "stored program on other devices, use jaxcoll.export and jaxcoll.deserialize");
+      throw Error(explain({Fault::kMoved, device}));
     }
     return static_cast<int>(position);
   }

@@ -3,6 +3,7 @@
 // Pointers are to the device's memory, so values that are traced can only be checked by the op.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -69,20 +70,20 @@ struct Reduce {
   bool average = false;  // only for f32 sums, on the CPU
 };
 
-// One side of a ragged exchange: `segments` stretches of rows for each rank, in rank order.
+// One side of a ragged exchange: `segments` ranges of rows for each rank, in rank order.
 struct RowSpans {
   std::byte* data;
   size_t rows;             // in the array
   const int32_t* offsets;  // [rank][segment]
   const int32_t* sizes;
-  // If not null, the stretches are of this list. Entry i stands for row index[i] / repeat.
+  // If not null, the ranges are of this list. Entry i stands for row index[i] / repeat.
   const int32_t* index;
   size_t index_size;
   size_t repeat;
 };
 
-// Under ragged_all_to_all, dispatch and combine. Rows that receive nothing become zero, or with
-// `keep` stay as they are.
+// What ragged_all_to_all, dispatch and combine become. Rows that receive nothing become zero, or
+// with `keep` stay as they are.
 struct MoveRows {
   RowSpans send;
   RowSpans recv;
@@ -91,10 +92,27 @@ struct MoveRows {
   bool keep;
 };
 
+// How one dimension of an operand finds its scales. An element's scale lies at the sum of its
+// dimensions' offsets.
+struct ScaleAxis {
+  size_t size;
+  size_t block;   // indices that share a scale; never 0
+  size_t stride;  // between scales
+
+  constexpr size_t offset(size_t index) const { return index / block * stride; }
+};
+
 struct ScaledArray {
   Array values;
   Array scale;                      // f32, with as many dimensions
   std::span<const int64_t> blocks;  // the block length in each dimension; 0: equal blocks
+
+  ScaleAxis axis(size_t d) const {
+    const auto size = static_cast<size_t>(values.dims[d]);
+    if (scale.data == nullptr || size == 0) return {size, std::max<size_t>(size, 1), 0};
+    const size_t block = blocks[d] > 0 ? blocks[d] : size / scale.dims[d];
+    return {size, block, scale.elements(d + 1, scale.dims.size())};
+  }
 };
 
 struct Matmul {
@@ -122,7 +140,7 @@ struct AllGatherMatmul {
   Pieces gathered;  // its address is null unless the caller wants it
 };
 
-// A handle is {buffer id, serial}.
+// The buffer and the peer that a one-sided op names. A handle is {buffer id, serial}.
 struct Access {
   const int32_t* handle;
   int32_t* next_handle;
@@ -169,6 +187,7 @@ struct Barrier {
   Access access;
 };
 
+// What send and recv have in common.
 struct Envelope {
   Array payload;
   const int32_t* peer;

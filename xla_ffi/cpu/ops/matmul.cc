@@ -122,10 +122,8 @@ Task run(Call& call, MatmulReduceScatter request) {
   const int round = link.offer(request.partial, valid, live);
   co_await link.meet(round);
   for (int rank = 0; rank < call.group.size(); ++rank) {
-    if (const int64_t theirs = link.offered_value(round, rank); theirs != live) {
-      call.fail({cat("num_rows is ", live, " here but ", theirs, " on rank ", rank,
-                     "; it must be equal on all ranks")});
-    }
+    const Fault fault = check_same_num_rows(rank, link.offered_value(round, rank), live);
+    if (fault) call.fail({explain(fault)});
   }
   co_await link.combine(round, 0, count * sizeof(float), consume);
   co_await link.close();

@@ -4,17 +4,15 @@
 #include "cpu/ops/ops.h"
 #include "cpu/runtime/device_state.h"
 #include "cpu/runtime/link.h"
-#include "protocol/faults.h"
+#include "protocol/handles.h"
 #include "protocol/hash.h"
 
 namespace jaxcoll {
 namespace {
 
 std::shared_ptr<Buffer> use_handle(Call& call, const Access& access) {
-  const int32_t id = access.handle[0];
-  std::shared_ptr<Buffer> buffer = call.group.self().local->buffers.find(id);
-  access.next_handle[1] = buffer->advance(mix(call.group.mesh, call.run_id), access.handle[1]);
-  access.next_handle[0] = id;
+  std::shared_ptr<Buffer> buffer = call.group.self().local->buffers.find(access.handle[0]);
+  buffer->advance(mix(call.group.mesh, call.run_id), access);
   return buffer;
 }
 
@@ -24,14 +22,11 @@ class Target {
   Target(Call& call, const Access& access)
       : buffer_(use_handle(call, access)),
         peer_(checked_peer(call, *access.peer)),
-        mine_(buffer_->window(call.group.self().id)),
-        theirs_(buffer_->window(peer_.id)) {}
+        mine_(window_of(call, call.group.rank)),
+        theirs_(window_of(call, *access.peer)) {}
 
   std::byte* address(const Rows& rows) const {
-    if (rows.capacity * rows.row_bytes != buffer_->bytes) {
-      throw Error("the handle is of a buffer with another shape or dtype");
-    }
-    require(check_range(*rows.offset, static_cast<int64_t>(rows.count), rows.capacity));
+    require(check_rows(rows, buffer_->bytes));
     return theirs_.data + *rows.offset * rows.row_bytes;
   }
 
@@ -47,6 +42,12 @@ class Target {
   static Device& checked_peer(const Call& call, int peer) {
     require(check_peer(peer, call.group.size()));
     return call.member(peer);
+  }
+
+  const Window& window_of(const Call& call, int rank) const {
+    const Window* window = buffer_->window(call.member(rank).id);
+    if (window == nullptr) throw Error(explain({Fault::kNotInMesh, rank}));
+    return *window;
   }
 
   static std::atomic<int64_t>& counter(const Window& receiver, const Window& sender, int channel) {
@@ -76,13 +77,6 @@ class SignalWatch : public Watch {
   int channel_;
 };
 
-template <typename T>
-void add_atomically(std::byte* element, const FetchAdd& request) {
-  const T addend = *reinterpret_cast<const T*>(request.addend.data);
-  *reinterpret_cast<T*>(request.old) =
-      std::atomic_ref(*reinterpret_cast<T*>(element)).fetch_add(addend);
-}
-
 }  // namespace
 
 Task run(Call& call, Put request) {
@@ -104,16 +98,12 @@ Task run(Call& call, Get request) {
 Task run(Call& call, FetchAdd request) {
   const Target target(call, request.access);
   std::byte* element = target.address(request.addend);
-  switch (request.addend.row_bytes) {
-    case 1:
-      co_return add_atomically<uint8_t>(element, request);
-    case 2:
-      co_return add_atomically<uint16_t>(element, request);
-    case 4:
-      co_return add_atomically<uint32_t>(element, request);
-    default:
-      co_return add_atomically<uint64_t>(element, request);
-  }
+  with_unsigned(request.addend.row_bytes, [&]<typename T>(T) {
+    const T addend = *reinterpret_cast<const T*>(request.addend.data);
+    *reinterpret_cast<T*>(request.old) =
+        std::atomic_ref(*reinterpret_cast<T*>(element)).fetch_add(addend);
+  });
+  co_return;
 }
 
 Task run(Call& call, Signal request) {

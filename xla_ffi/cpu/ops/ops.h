@@ -1,4 +1,5 @@
-// The CPU algorithms, one for each request. They take it by value, since they outlive the handler.
+// The CPU back end's kernels: this folder defines `Task run(Call&, R)` for each request type R.
+// They take the request by value, since they outlive the handler.
 #pragma once
 
 #include "cpu/runtime/call.h"
@@ -6,20 +7,16 @@
 
 namespace jaxcoll {
 
-Task run(Call& call, Exchange request);
-Task run(Call& call, Permute request);
-Task run(Call& call, Reduce request);
-Task run(Call& call, MoveRows request);
-Task run(Call& call, MatmulReduceScatter request);
-Task run(Call& call, AllGatherMatmul request);
-Task run(Call& call, Put request);
-Task run(Call& call, Get request);
-Task run(Call& call, FetchAdd request);
-Task run(Call& call, Signal request);
-Task run(Call& call, Wait request);
-Task run(Call& call, Barrier request);
-Task run(Call& call, Send request);
-Task run(Call& call, Recv request);
-Task run(Call& call, Check request);
+// Declared here for any R, so that no list has to be kept. A request without its `run` fails to
+// link.
+template <typename R>
+Task run_as(Call& call, const R& request) {
+  Task run(Call&, R);
+  return run(call, request);
+}
+
+inline Task run_request(Call& call, const Request& request) {
+  return std::visit([&](const auto& decoded) { return run_as(call, decoded); }, request);
+}
 
 }  // namespace jaxcoll

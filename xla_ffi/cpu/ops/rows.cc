@@ -1,4 +1,4 @@
-// The ragged exchange under ragged_all_to_all, dispatch and combine.
+// The ragged exchange of rows, for ragged_all_to_all, dispatch and combine.
 #include <algorithm>
 
 #include "cpu/ops/ops.h"
@@ -8,7 +8,7 @@
 namespace jaxcoll {
 namespace {
 
-// One side's rows as a stream for each rank.
+// The rows that this rank sends to each rank, or receives from it, as layouts.
 class Streams {
  public:
   Streams(const RowSpans& spans, int ranks, size_t segments, size_t row_bytes)
@@ -30,11 +30,11 @@ class Streams {
 
   // Zeroes the rows that no stream covers, or with `keep` only checks that none is covered twice.
   void finish_gaps(bool keep) {
-    std::ranges::sort(stretches_);
+    std::ranges::sort(ranges_);
     size_t covered = 0;
-    stretches_.emplace_back(spans_.rows, 0);
-    for (const auto& [row, count] : stretches_) {
-      if (row < covered) throw Error("row ", row, " of the output would be written twice");
+    ranges_.emplace_back(spans_.rows, 0);
+    for (const auto& [row, count] : ranges_) {
+      if (row < covered) throw Error(explain({Fault::kWrittenTwice, static_cast<int64_t>(row)}));
       if (!keep) std::fill_n(address(covered), (row - covered) * row_bytes_, std::byte{0});
       covered = row + count;
     }
@@ -64,11 +64,11 @@ class Streams {
     const size_t bytes = count * row_bytes_;
     if (bytes == 0) return;
     const bool has_previous = extents_.size() > first_;
-    if (has_previous && stretches_.back().first + stretches_.back().second == row) {
-      stretches_.back().second += count;
+    if (has_previous && ranges_.back().first + ranges_.back().second == row) {
+      ranges_.back().second += count;
       extents_.back().end += bytes;
     } else {
-      stretches_.emplace_back(row, count);
+      ranges_.emplace_back(row, count);
       extents_.push_back({address(row), (has_previous ? extents_.back().end : 0) + bytes});
     }
   }
@@ -83,7 +83,7 @@ class Streams {
   const size_t row_bytes_;
   size_t first_ = 0;  // of the stream being built
   std::vector<Extent> extents_;
-  std::vector<std::pair<size_t, size_t>> stretches_;  // each extent's first row and count
+  std::vector<std::pair<size_t, size_t>> ranges_;  // each extent's first row and count
 };
 
 }  // namespace
@@ -101,8 +101,8 @@ Task run(Call& call, MoveRows request) {
   for (int rank = 0; rank < ranks; ++rank) {
     const size_t bytes = recv.layouts[rank].size();
     if (const size_t offered = link.offered_bytes(round, rank); offered != bytes) {
-      call.fail({cat("rank ", rank, " sends ", offered / request.row_bytes,
-                     " rows but this rank expects ", bytes / request.row_bytes)});
+      const auto rows = [&](size_t size) { return static_cast<int64_t>(size / request.row_bytes); };
+      call.fail({explain(check_rows_from(rank, rows(offered), rows(bytes)))});
     }
     pulls[rank] = {recv.layouts[rank], 0, 0, bytes};
   }

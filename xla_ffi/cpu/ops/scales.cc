@@ -7,18 +7,15 @@ namespace {
 
 // What each index along one dimension adds to the position of its scale.
 std::vector<int64_t> offsets_along(const ScaledArray& operand, size_t dimension, int shards) {
-  const int64_t size = operand.values.dims[dimension];
+  const ScaleAxis axis = operand.axis(dimension);
   std::vector<int64_t> offsets;
-  if (size == 0) return offsets;
-  offsets.reserve(size * shards);
-  const int64_t given = operand.blocks[dimension];
-  const int64_t block = given > 0 ? given : size / operand.scale.dims[dimension];
-  const auto stride =
-      static_cast<int64_t>(operand.scale.elements(dimension + 1, operand.scale.dims.size()));
+  offsets.reserve(axis.size * shards);
   for (int shard = 0; shard < shards; ++shard) {
-    auto offset = static_cast<int64_t>(shard * operand.scale.elements());
-    for (int64_t left = size; left > 0; offset += stride) {
-      for (int64_t i = std::min(block, left); i > 0; --i, --left) offsets.push_back(offset);
+    const size_t base = shard * operand.scale.elements();
+    for (size_t first = 0; first < axis.size; first += axis.block) {
+      const auto offset = static_cast<int64_t>(base + axis.offset(first));
+      for (size_t i = std::min(axis.block, axis.size - first); i > 0; --i)
+        offsets.push_back(offset);
     }
   }
   return offsets;

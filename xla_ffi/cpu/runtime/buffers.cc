@@ -79,30 +79,20 @@ class Lease {
   std::vector<BlockHeader*> headers_;
 };
 
-const Window& Buffer::window(int device) const {
+const Window* Buffer::window(int device) const {
   const auto found = lease_->windows.find(device);
-  if (found == lease_->windows.end()) {
-    throw Error("device ", device, " is not in the mesh that the buffer was created on");
-  }
-  return found->second;
+  return found == lease_->windows.end() ? nullptr : &found->second;
 }
 
-int32_t Buffer::advance(uint64_t launch, int32_t serial) {
+void Buffer::advance(uint64_t launch, const Access& access) {
   const std::scoped_lock lock(mutex_);
-  if (launch == launch_ && static_cast<uint32_t>(serial) != serial_) {
-    throw Error("this handle of the buffer was used twice in one run, so the order of the ops is ",
-                "undefined. Pass each op the handle that the previous op returned");
-  }
-  launch_ = launch;
-  return static_cast<int32_t>(++serial_);
+  require(last_.advance(launch, access));
 }
 
 std::shared_ptr<Buffer> BufferTable::find(int32_t id) {
   const std::scoped_lock lock(mutex_);
   const auto found = buffers_.find(id);
-  if (found == buffers_.end()) {
-    throw Error("the buffer has been freed, or was not created on this device");
-  }
+  if (found == buffers_.end()) throw Error(explain({Fault::kFreed}));
   return found->second;
 }
 
@@ -161,7 +151,7 @@ void free_buffer(int32_t id, const std::vector<int>& local_devices) {
 void read_buffer(int32_t id, int device, std::byte* to, size_t bytes) {
   const auto buffer = World::get().find(device)->local->buffers.find(id);
   if (bytes != buffer->bytes) throw Error("the buffer has ", buffer->bytes, " bytes, not ", bytes);
-  if (bytes > 0) std::memcpy(to, buffer->window(device).data, bytes);
+  if (bytes > 0) std::memcpy(to, buffer->window(device)->data, bytes);
 }
 
 }  // namespace jaxcoll

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu/runtime/heap.h"
+#include "protocol/handles.h"
 #include "protocol/limits.h"
 
 namespace jaxcoll {
@@ -29,19 +30,18 @@ class Buffer {
  public:
   Buffer(std::shared_ptr<const Lease> lease, size_t size) : bytes(size), lease_(std::move(lease)) {}
 
-  // Throws unless the device has a part that this process can reach.
-  const Window& window(int device) const;
+  // Null unless the device has a part that this process can reach.
+  const Window* window(int device) const;
 
-  // Returns the serial of the next handle. Throws if this one has been used in the same launch.
-  int32_t advance(uint64_t launch, int32_t serial);
+  // Writes the next handle. Throws if this one has been used in the same launch.
+  void advance(uint64_t launch, const Access& access);
 
   const size_t bytes;
 
  private:
   std::shared_ptr<const Lease> lease_;
   std::mutex mutex_;
-  uint64_t launch_ = 0;
-  uint32_t serial_ = 0;
+  LastHandle last_{};
 };
 
 class BufferTable {

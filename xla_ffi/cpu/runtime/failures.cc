@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "cpu/runtime/device_state.h"
+#include "protocol/faults.h"
 
 namespace jaxcoll {
 namespace {
@@ -86,9 +87,9 @@ Failure timeout(const Call& call) {
   const char* const hint =
       ". A process that skipped this whole launch gets this error from its next launch of the "
       "program, and catches up with one more";
-  return {cat("timed out after ", settings.timeout.load(), " s (JAXCOLL_TIMEOUT) waiting for ",
-              who.empty() ? "its peers" : who, " ", call.watch().purpose(), "; this rank is in ",
-              signature(call), elsewhere, may_lag ? hint : "")};
+  return {cat(timed_out(settings.timeout), who.empty() ? "its peers" : who, " ",
+              call.watch().purpose(), "; this rank is in ", signature(call), elsewhere,
+              may_lag ? hint : "")};
 }
 
 }  // namespace

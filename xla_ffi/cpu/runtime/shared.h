@@ -1,7 +1,8 @@
 // The control structures that processes share. All start as zeros.
 //
-// Every atomic access is sequentially consistent. That is what lets a writer skip the wake-up call:
-// either it sees `sleeping`, or the sleeper's last look sees the write.
+// An access that names no order is sequentially consistent, and every write that ends a peer's wait
+// must be. That lets the writer skip the wake-up call: either it sees `sleeping`, or the sleeper's
+// last look sees the write. Weaker orders serve only words that such a write then publishes.
 #pragma once
 
 #include <algorithm>

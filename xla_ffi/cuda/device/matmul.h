@@ -19,7 +19,7 @@ JAXCOLL_DEVICE inline bool source_row(const Pack& step, size_t padded, size_t& r
 JAXCOLL_DEVICE inline const float* scales_of(const Pack& step, size_t row) {
   const float* scale = step.scale;
   for (int d = step.dim_count - 1; d >= 0; --d) {
-    scale += row % step.dims[d].size / step.dims[d].block * step.dims[d].stride;
+    scale += step.dims[d].offset(row % step.dims[d].size);
     row /= step.dims[d].size;
   }
   return scale;
@@ -67,7 +67,7 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call&, const Pack& step) {
       float value = 0;
       if (k < end) {
         value = read_float(step.type, step.values, row * step.row_stride + k * step.k_stride);
-        if (scales != nullptr) value *= scales[k / step.k.block * step.k.stride];
+        if (scales != nullptr) value *= scales[step.k.offset(k)];
       }
       write_float(step.packed_type, step.packed, at + k - first, value);
     }
@@ -100,11 +100,8 @@ struct ShiftFlow {
   }
 
   JAXCOLL_DEVICE bool agrees(int peer, uint64_t theirs) const {
-    const uint64_t ours = value(peer);
-    return theirs == ours ||
-           fail(call, {Why::kOtherNumRows,
-                       peer,
-                       {static_cast<int64_t>(theirs), static_cast<int64_t>(ours)}});
+    const auto ours = static_cast<int64_t>(value(peer));
+    return passes(call, check_same_num_rows(peer, static_cast<int64_t>(theirs), ours));
   }
 
   JAXCOLL_DEVICE void push(int, size_t begin, size_t count, std::byte* to) const {

@@ -18,22 +18,16 @@ JAXCOLL_DEVICE inline BufferEntry* find_buffer(Heap& heap, int32_t id) {
 // One lane's work: takes the handle, and leaves the route in the heap.
 JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
   const Access& access = step.access;
-  const int32_t id = access.handle[0];
-  BufferEntry* buffer = find_buffer(call.heap(), id);
-  if (buffer == nullptr) return fail(call, {Why::kFreed});
-  if (buffer->launch == call.launch && static_cast<uint32_t>(access.handle[1]) != buffer->serial) {
-    return fail(call, {Why::kHandleReused});
-  }
-  buffer->launch = call.launch;
-  access.next_handle[1] = static_cast<int32_t>(++buffer->serial);
-  access.next_handle[0] = id;
+  BufferEntry* buffer = find_buffer(call.heap(), access.handle[0]);
+  if (buffer == nullptr) return fail(call, Fault{Fault::kFreed});
+  if (!passes(call, buffer->last.advance(call.launch, access))) return false;
   if (step.kind == Touch::kBarrier) return true;
 
   const int peer = *access.peer;
   if (!passes(call, check_peer(peer, call.ranks))) return false;
   Route& route = call.heap().route;
   route = {nullptr, buffer->windows[call.seat()], buffer->windows[call.seats[peer]]};
-  if (route.theirs == nullptr) return fail(call, {Why::kNotInMesh, peer});
+  if (route.theirs == nullptr) return fail(call, Fault{Fault::kNotInMesh, peer});
   if (step.channel != nullptr && !passes(call, check_channel(*step.channel))) return false;
   if (step.kind == Touch::kFetchAdd && !has(call.atomic_seats, call.seats[peer])) {
     return fail(call, {Why::kNoAtomics, peer});
@@ -41,31 +35,17 @@ JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
 
   const Rows& rows = step.rows;
   if (rows.offset == nullptr) return true;
-  if (rows.capacity * rows.row_bytes != buffer->bytes) return fail(call, {Why::kOtherShape});
-  if (!passes(call, check_range(*rows.offset, static_cast<int64_t>(rows.count), rows.capacity))) {
-    return false;
-  }
+  if (!passes(call, check_rows(rows, buffer->bytes))) return false;
   route.data = reinterpret_cast<std::byte*>(route.theirs + 1) + *rows.offset * rows.row_bytes;
   return true;
 }
 
-template <typename T>
-JAXCOLL_DEVICE void fetch_add_as(std::byte* element, const Touch& step) {
-  *reinterpret_cast<T*>(step.old) =
-      add_to(*reinterpret_cast<T*>(element), *reinterpret_cast<const T*>(step.rows.data));
-}
-
 JAXCOLL_DEVICE inline void fetch_add(std::byte* element, const Touch& step) {
-  switch (step.rows.row_bytes) {
-    case 1:
-      return fetch_add_as<uint8_t>(element, step);
-    case 2:
-      return fetch_add_as<uint16_t>(element, step);
-    case 4:
-      return fetch_add_as<uint32_t>(element, step);
-    default:
-      return fetch_add_as<uint64_t>(element, step);
-  }
+  with_unsigned(step.rows.row_bytes, [&](auto zero) {
+    using T = decltype(zero);
+    *reinterpret_cast<T*>(step.old) =
+        add_to(*reinterpret_cast<T*>(element), *reinterpret_cast<const T*>(step.rows.data));
+  });
 }
 
 // A store rather than an addition, so that it also works where peers have no atomics.

@@ -26,7 +26,7 @@ JAXCOLL_DEVICE void check_spans(const Team& team, const Call& call, const RowSpa
         row = spans.index[i] / static_cast<int64_t>(spans.repeat);
       }
       if (marks != nullptr && swap_in(marks[row], 1U) != 0) {
-        fail(call, {Why::kWrittenTwice, -1, {row}});
+        fail(call, Fault{Fault::kWrittenTwice, row});
         return;
       }
     }
@@ -74,9 +74,7 @@ class RowFlow {
   JAXCOLL_DEVICE uint64_t value(int peer) const { return sent_[peer]; }
 
   JAXCOLL_DEVICE bool agrees(int peer, uint64_t value) const {
-    const auto theirs = static_cast<int64_t>(value);
-    return theirs == expected_[peer] ||
-           fail(call_, {Why::kOtherRows, peer, {theirs, expected_[peer]}});
+    return passes(call_, check_rows_from(peer, static_cast<int64_t>(value), expected_[peer]));
   }
 
   JAXCOLL_DEVICE void push(int peer, size_t begin, size_t bytes, std::byte* to) const {

@@ -41,9 +41,12 @@ JAXCOLL_DEVICE __attribute__((noinline)) inline bool fail(const Call& call, cons
   return false;
 }
 
+JAXCOLL_DEVICE inline bool fail(const Call& call, const Fault& fault) {
+  return fail(call, Cause{Why::kFault, -1, {fault.kind, fault.value, fault.limit, fault.count}});
+}
+
 JAXCOLL_DEVICE inline bool passes(const Call& call, const Fault& fault) {
-  return !fault ||
-         fail(call, {Why::kFault, -1, {fault.kind, fault.value, fault.limit, fault.count}});
+  return !fault || fail(call, fault);
 }
 
 // Whether the launch has failed on `seat`. If so, it now has here too, with the same cause.
@@ -67,7 +70,7 @@ JAXCOLL_DEVICE bool may_start(const Team& team, const Call& call) {
   }
   if (team.lane == 0) {
     ok = ok && !has_failed(call) &&
-         (*call.position == call.expected_position || fail(call, {Why::kMoved}));
+         (*call.position == call.expected_position || fail(call, Fault{Fault::kMoved, -1}));
   }
   return team.all(ok);
 }
