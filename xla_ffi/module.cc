@@ -21,7 +21,7 @@ namespace jaxcoll {
 namespace {
 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using AddressTuple = std::tuple<int, int, std::map<int, uint64_t>>;
+using AddressTuple = std::tuple<int, int, uint64_t, std::map<int, uint64_t>>;
 
 void bind_setup(nb::module_& module) {
   module.attr("PROTOCOL_VERSION") = kProtocolVersion;
@@ -56,18 +56,19 @@ void bind_processes(nb::module_& module) {
       "publish",
       [](int process, const std::vector<int>& devices) {
         const Address address = World::get().publish(process, devices);
-        return AddressTuple{address.pid, address.fd, address.endpoints};
+        return AddressTuple{address.pid, address.fd, address.nonce, address.endpoints};
       },
       "process"_a, "devices"_a);
   module.def(
       "connect",
-      [](int process, int pid, int fd, const std::map<int, uint64_t>& endpoints) {
-        World::get().connect(process, {pid, fd, endpoints});
+      [](int process, int pid, int fd, uint64_t nonce, const std::map<int, uint64_t>& endpoints) {
+        return World::get().connect(process, {pid, fd, nonce, endpoints});
       },
-      "process"_a, "pid"_a, "fd"_a, "endpoints"_a);
+      "process"_a, "pid"_a, "fd"_a, "nonce"_a, "endpoints"_a);
   module.def(
-      "obituary", [](int process) { return World::get().process(process).obituary(); },
+      "how_ended", [](int process) { return World::get().process(process).how_ended(); },
       "process"_a);
+  module.def("is_forked", World::is_forked);
   module.def("begin_exit", begin_exit);
   module.def("end_exit", end_exit, Unlocked(), "last_words"_a);
 }

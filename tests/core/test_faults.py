@@ -60,6 +60,38 @@ def test_a_process_that_exits_first_still_does_its_part():
     run_program("faults", "a_result_that_only_one_process_wants", processes=2)
 
 
+def test_an_allocation_is_made_by_all_processes_or_by_none():
+    run_program("faults", "late_for_an_allocation", processes=2)
+
+
+@pytest.mark.parametrize("op", ["psum", "symmetric_zeros"])
+def test_a_suspended_job_goes_on(op):
+    with job("faults", "suspended", op, processes=2) as members:
+        for member in members:
+            member.await_line("ready")
+        time.sleep(0.2)
+        members[0].process.send_signal(signal.SIGSTOP)
+        time.sleep(2.2)
+        for member in members:
+            member.process.send_signal(signal.SIGCONT)
+        for member in members:
+            member.succeed()
+
+
+def test_cloned_machines_are_different_hosts():
+    run_program("faults", "on_cloned_machines", processes=2)
+
+
+def test_a_forked_child_cannot_harm_its_parent():
+    with job("faults", "forks", devices=2) as (parent,):
+        parent.succeed()
+        assert "refused" in parent.output
+
+
+def test_a_thread_that_cannot_start_is_an_error():
+    run_program("faults", "no_room_for_a_thread", devices=2)
+
+
 def test_ctrl_c_in_a_script():
     with job("faults", "interrupted", devices=2, JAXCOLL_TIMEOUT="1000") as (script,):
         script.await_line("waiting")

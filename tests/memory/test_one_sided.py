@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +72,37 @@ def test_a_put_in_one_branch_whose_handle_is_dropped_still_runs():
     with jaxcoll.symmetric_zeros(1, np.int32, mesh) as buf:
         jax.jit(jax.shard_map(program, mesh=mesh, in_specs=buf.spec, out_specs=None))(buf)
         assert np.asarray(buf.to_array()).tolist() == [[7], [0]]
+
+
+def slow_put(mesh):
+    def program(buf, peer):
+        delay = lax.fori_loop(0, 3_000_000 + rank(), lambda _, y: jnp.sin(y), 1.0)
+        jaxcoll.put(buf, 7.0 + (delay > 2)[None], peer, "x")
+
+    return jax.jit(jax.shard_map(program, mesh=mesh, in_specs=(P("x"), P()), out_specs=None))
+
+
+def in_a_thread(function, *arguments):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(function, *arguments).result()
+
+
+def test_to_array_and_free_wait_for_other_threads():
+    mesh = make_mesh(2)
+    with jaxcoll.symmetric_zeros(1, np.float32, mesh) as buf:
+        in_a_thread(slow_put(mesh), buf, 0)
+        assert np.asarray(buf.to_array()).tolist() == [[7], [0]]
+        in_a_thread(slow_put(mesh), buf, 1)  # would fail on a freed buffer
+
+
+@pytest.mark.parametrize("op", ["to_array", "free"])
+def test_to_array_and_free_report_a_failed_launch_once(op):
+    mesh = make_mesh(2)
+    with jaxcoll.symmetric_zeros(1, np.float32, mesh) as buf:
+        in_a_thread(slow_put(mesh), buf, 9)
+        with fails_at_run_time("peer 9 is out of range") as caught:
+            getattr(buf, op)()
+        assert f"{op}: a launch failed" in str(caught.value)
 
 
 def test_wait_sees_a_late_put():

@@ -71,6 +71,7 @@ struct Job::Board {
   pthread_barrier_t barrier;
   std::array<int, kMaxDevices> pids;
   std::array<int, kMaxDevices> fds;
+  std::array<uint64_t, kMaxDevices> nonces;
   std::array<uint64_t, kMaxDevices> offsets;
 };
 
@@ -97,14 +98,15 @@ Job::Job(int processes, int devices_each)
         World::get().publish(process_, count_from(process_ * devices_each, devices_each));
     board_->pids[process_] = own.pid;
     board_->fds[process_] = own.fd;
+    board_->nonces[process_] = own.nonce;
     for (const auto& [id, offset] : own.endpoints) board_->offsets[id] = offset;
     meet();
     for (int process = 0; process < processes; ++process) {
-      Address address{board_->pids[process], board_->fds[process], {}};
+      Address address{board_->pids[process], board_->fds[process], board_->nonces[process], {}};
       for (const int id : count_from(process * devices_each, devices_each)) {
         address.endpoints[id] = board_->offsets[id];
       }
-      if (process != process_) World::get().connect(process, address);
+      expect(process == process_ || World::get().connect(process, address), "connecting");
     }
     meet();
   }

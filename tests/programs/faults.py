@@ -1,9 +1,13 @@
 """Jobs in which something goes wrong, for tests/core/test_faults.py."""
 
 import contextlib
+import ctypes
 import os
 import signal
+import sys
 import time
+import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,7 @@ from programs.across_processes import check, spread
 from support import distinct, fails_at_run_time, make_mesh, on_each
 
 import jaxcoll
+from jaxcoll import _native
 from jaxcoll._src.core import jax_private
 
 
@@ -217,3 +222,103 @@ def hold_a_heap():
     jaxcoll.symmetric_zeros(2**20, np.float32, make_mesh(1))
     print("holding")
     time.sleep(200)
+
+
+def late_by(steps):
+    """A psum that rank 0 has to wait for."""
+
+    def program(x):
+        delay = lax.fori_loop(0, steps * lax.axis_index("x"), lambda _, y: jnp.sin(y), x)
+        return jaxcoll.psum(x + (delay > 2), "x")
+
+    return on_each(program, make_mesh(2)).lower(distinct(2)).compile()
+
+
+def forks():
+    call = late_by(1_000_000)
+    with jaxcoll.symmetric_zeros(3, np.float32, make_mesh(2)) as buf:
+        check(call(distinct(2)), np.full(2, 3))
+        warnings.simplefilter("ignore")  # JAX warns of any fork
+        if (child := os.fork()) == 0:
+            with pytest.raises(jax.errors.JaxRuntimeError, match="to_array: .* is a fork"):
+                buf.to_array()
+            print("refused")
+            sys.exit()  # frees the buffer, and runs the exit handlers
+        deadline = time.monotonic() + 2  # XLA's own clean-up may hang in the child
+        while (is_running := os.waitpid(child, os.WNOHANG)[0] == 0) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if is_running:
+            os.kill(child, signal.SIGKILL)
+        time.sleep(0.4)
+        check(call(distinct(2)), np.full(2, 3))
+        check(buf.to_array(), np.zeros((2, 3)))
+
+
+def set_default_stack_size(size):
+    """XLA gives its own threads a size, so this reaches only ours."""
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+    assert libc.pthread_attr_init(attributes) == 0
+    assert libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size)) == 0
+    assert libc.pthread_setattr_default_np(attributes) == 0
+
+
+def no_room_for_a_thread():
+    call = late_by(3_000_000)
+    for _ in range(5):  # starts XLA's threads
+        on_each(lambda x: lax.psum(x, "x"), make_mesh(2))(distinct(2)).block_until_ready()
+    set_default_stack_size(2**60)
+    with fails_at_run_time("cannot start a worker thread"):
+        call(distinct(2)).block_until_ready()
+    set_default_stack_size(2**23)
+    check(call(distinct(2)), np.full(2, 3))
+
+
+def late_for_an_allocation():
+    jaxcoll.initialize()
+    mesh, me = make_mesh(2), jax.process_index()
+    set_timeout(0.2 if me == 0 else 100)
+    if me == 1:
+        meet("gave up")
+    with fails_at_run_time("symmetric_zeros: timed out .* process 0 gave up"):
+        jaxcoll.symmetric_zeros(4, np.float32, mesh)
+    if me == 0:
+        meet("gave up")
+    set_timeout(100)
+    for _ in range(3):
+        jaxcoll.symmetric_zeros(4, np.float32, mesh).free()
+    meet("done")
+    # Those of the last turn of two topics: two values and an outcome.
+    assert len(jax_private.key_value_store().key_value_dir_get("jaxcoll/")) == 6
+
+
+def suspended(op):
+    """The test stops both processes for longer than the timeout, while process 0 waits."""
+    jaxcoll.initialize()
+    mesh = make_mesh(2)
+    call = psum_on(mesh)(distinct(2))
+    call()
+    set_timeout(2)
+    print("ready")
+    if jax.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.3)
+    if op == "psum":
+        check(call(), np.full(2, 3))
+    else:
+        jaxcoll.symmetric_zeros(1, int, mesh)
+
+
+def on_cloned_machines():
+    """Each sees, under the other's process id and descriptor, a heap with another nonce."""
+    publish = _native.publish
+
+    def publish_another(*arguments):
+        pid, fd, nonce, endpoints = publish(*arguments)
+        return pid, fd, nonce ^ 1, endpoints
+
+    with mock.patch.object(_native, "publish", publish_another):
+        jaxcoll.initialize()
+    mesh = make_mesh(2)
+    mapped, x = on_each(lambda x: jaxcoll.psum(x, "x"), mesh), spread(distinct(2), mesh)
+    assert "jaxcoll" not in mapped.lower(x).as_text()
+    check(mapped(x), np.full(2, 3))

@@ -21,6 +21,7 @@ std::unique_ptr<Instance> instantiate(Attributes attributes) {
 }
 
 XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
+  World::get();  // throws in a forked child
   auto& instance = static_cast<CpuInstance&>(frame.instance());
   auto call = std::make_unique<Call>(instance.site, frame.device_ordinal(), *frame.position(),
                                      frame.run_id(), frame.hash_shapes());

@@ -2,12 +2,8 @@
 
 import atexit
 import contextlib
-import hashlib
-import json
 import os
 import sys
-import time
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -16,12 +12,11 @@ import jax
 import numpy as np
 
 from jaxcoll import _native
-from jaxcoll._src.core import jax_private, settings
+from jaxcoll._src.core import agreement, jax_private, settings
 
-_POLL_MILLISECONDS = 250
+FORKED = "this process is a fork of one that uses jaxcoll. Start it afresh instead"
 
-_hosts: dict[int, str] = {}  # by process index; empty until `initialize` has connected them
-_exchanges: Counter[str] = Counter()
+_hosts: dict[int, int] = {}  # by process index; empty until `initialize` has connected them
 
 
 def initialize() -> None:
@@ -43,23 +38,30 @@ def initialize() -> None:
 
     cards = exchange("initialize", everyone, introduce)
 
-    def connect() -> None:
+    def connect() -> int:
+        """Returns the first process of this host, which stands for the host."""
+        reached = [me]
         for process, card in cards.items():
             if card["protocol"] != _native.PROTOCOL_VERSION:
                 raise RuntimeError(f"process {process} has another version of jaxcoll")
             if process != me and card["host"] == cards[me]["host"]:
-                pid, fd, endpoints = card["address"]
-                _native.connect(process, pid, fd, {int(id): at for id, at in endpoints.items()})
+                pid, fd, nonce, offsets = card["address"]
+                endpoints = {int(id): at for id, at in offsets.items()}
+                if _native.connect(process, pid, fd, nonce, endpoints):
+                    reached.append(process)
+        return min(reached)
 
     # Also keeps every process alive until the others have opened its heap.
-    exchange("initialize", everyone, connect)
-    _hosts.update({process: card["host"] for process, card in cards.items()})
+    _hosts.update(exchange("initialize", everyone, connect))
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # so as to run before jax.distributed waits for the other processes
 
 
 def _host_identity() -> str:
-    """Equal in processes that can open each other's memory, unless JAXCOLL_HOST parts them."""
+    """Equal in processes that can open each other's memory, unless JAXCOLL_HOST parts them.
+
+    It is also equal in clones of a virtual machine, which the nonce of each heap tells apart.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     namespace = os.stat("/proc/self/ns/pid").st_ino
     return f"{boot} {namespace} {os.geteuid()} {os.environ.get('JAXCOLL_HOST', '')}"
@@ -75,58 +77,40 @@ def share_a_host(op: str, processes: Iterable[int]) -> bool:
     return len({_hosts.get(process) for process in processes}) == 1
 
 
-def _is_neighbour(process: int) -> bool:
-    return process != jax.process_index() and _hosts.get(process, "") == _hosts.get(
-        jax.process_index()
-    )
+def _how_ended(process: int) -> str | None:
+    """Known only for the other processes of this host."""
+    me = jax.process_index()
+    is_neighbour = _hosts and process != me and _hosts[process] == _hosts[me]
+    return _native.how_ended(process) if is_neighbour else None
 
 
-def exchange(op: str, processes: Iterable[int], produce: Callable[[], Any]) -> dict[int, Any]:
-    """Gives each of `processes` what `produce` returns in all of them, or raises in all."""
+def exchange(
+    op: str,
+    processes: Iterable[int],
+    produce: Callable[[], Any],
+    undo: Callable[[], None] = lambda: None,
+) -> dict[int, Any]:
+    """Gives each of `processes` what `produce` returns in all of them, or raises in all.
+
+    `undo` runs if no process will use what this one produced.
+    """
+    if _native.is_forked():
+        raise jax.errors.JaxRuntimeError(f"jaxcoll: {op}: {FORKED}")
     members = sorted(set(processes))
     try:
         mine = {"value": produce()}
     except RuntimeError as error:
         mine = {"error": str(error)}
-    replies = {members[0]: mine} if len(members) == 1 else _swap(op, members, mine)
+    if len(members) == 1:
+        replies = {members[0]: mine}
+    else:
+        replies = agreement.swap(op, members, mine, _how_ended, undo)
     for process, reply in replies.items():
         if "error" in reply:
+            undo()
             where = f" in process {process}" if len(members) > 1 else ""
             raise jax.errors.JaxRuntimeError(f"jaxcoll: {op}{where}: {reply['error']}")
     return {process: reply["value"] for process, reply in replies.items()}
-
-
-def _swap(op: str, members: list[int], mine: Any) -> dict[int, Any]:
-    store = jax_private.key_value_store()
-    topic = "jaxcoll/" + hashlib.sha256(f"{op}{members}".encode()).hexdigest()[:16]
-    turn = _exchanges[topic]
-    _exchanges[topic] += 1
-    store.key_value_set(f"{topic}/{turn}/{jax.process_index()}", json.dumps(mine))
-    replies = {
-        process: json.loads(_fetch(op, f"{topic}/{turn}/{process}", process)) for process in members
-    }
-    if turn > 0:  # everyone has moved on from the last turn
-        store.key_value_delete(f"{topic}/{turn - 1}/{jax.process_index()}")
-    return replies
-
-
-def _fetch(op: str, key: str, process: int) -> str:
-    """Waits in short steps, so as to notice Ctrl-C and a peer's end."""
-    timeout = settings.load().timeout
-    deadline = time.monotonic() + timeout
-    while True:
-        end = _native.obituary(process) if _is_neighbour(process) else None
-        try:
-            return jax_private.key_value_store().blocking_key_value_get(key, _POLL_MILLISECONDS)
-        except jax.errors.JaxRuntimeError as error:
-            if "DEADLINE_EXCEEDED" not in str(error):
-                raise
-        if end or time.monotonic() > deadline:
-            cause = end or (
-                f"timed out after {timeout:g} s (JAXCOLL_TIMEOUT) waiting for process {process} "
-                "to make the same call"
-            )
-            raise jax.errors.JaxRuntimeError(f"jaxcoll: {op}: {cause}")
 
 
 def _finish_launches() -> None:
@@ -141,6 +125,8 @@ def _finish_launches() -> None:
 
 @atexit.register
 def _at_exit() -> None:
+    if _native.is_forked():
+        return
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if _hosts and error is None:
         # Dispatch is asynchronous, and a peer may want a result that this process never looked at.

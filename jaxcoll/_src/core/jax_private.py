@@ -128,6 +128,16 @@ def key_value_store() -> Any:
     return _private("distributed").global_state.client
 
 
+@_needed_for("to_array and free")
+def launches_of_this_thread() -> Callable[[], list[Any]]:
+    """A function, for any thread to call, that gives a token for each device: that of this thread's
+    latest launch with effects there."""
+    state = vars(_private("dispatch").runtime_tokens)  # of a threading.local
+    if "output_runtime_tokens" not in state:
+        raise AttributeError("runtime_tokens has no output_runtime_tokens")
+    return lambda: list(state["output_runtime_tokens"].values())
+
+
 @_for_export
 def real_effects(all_effects: Iterable[Effect]) -> set[Effect]:
     """Without the marks by which lax's collectives say which axes they use."""

@@ -1,6 +1,5 @@
 """Symmetric buffers: creating, reading and freeing them."""
 
-import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxcoll import _native
 from jaxcoll._src.core import hosts, settings, storage, tracing
 from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.memory import launches
 
 _MAX_BYTES = 2**60
 
@@ -72,8 +72,16 @@ class SymmetricBuffer:
         return PartitionSpec(self._kind.mesh.axis_names)
 
     def to_array(self) -> jax.Array:
-        """A copy of all buffers, `(mesh.size, *shape)`, each row on the device that it is from."""
-        buffer_id, kind = self._settled_id("to_array"), self._kind
+        """A copy of all buffers, `(mesh.size, *shape)`, each row on the device that it is from.
+
+        It first waits for the launches of this process that may use the buffer, and raises the
+        error of a failed one that the caller cannot have seen.
+        """
+        if _native.is_forked():
+            raise jax.errors.JaxRuntimeError(f"jaxcoll: to_array: {hosts.FORKED}")
+        if error := self._finish_launches("to_array"):
+            raise error
+        buffer_id, kind = self._buffer_id("to_array"), self._kind
         shards = []
         for device in kind.mesh.local_devices:
             raw = np.empty(kind.nbytes, np.uint8)
@@ -89,12 +97,17 @@ class SymmetricBuffer:
         )
 
     def free(self) -> None:
-        """Waits for this process's ops, then releases the memory. Freeing twice is harmless.
+        """Waits and raises like `to_array`, but releases the memory in any case.
 
-        Across processes, the memory goes once each of them has freed the buffer.
+        Freeing twice is harmless. Across processes, the memory goes once each has freed the buffer.
         """
+        if _native.is_forked():
+            return  # the buffer is the parent's
+        error = self._finish_launches("free")
         devices = [device.id for device in self._kind.mesh.local_devices]
-        self._kind.memory.free_buffer(self._settled_id("free"), devices)
+        self._kind.memory.free_buffer(self._buffer_id("free"), devices)
+        if error:
+            raise error
 
     def __enter__(self) -> Self:
         return self
@@ -107,12 +120,12 @@ class SymmetricBuffer:
             f"SymmetricBuffer({self.dtype}{list(self.shape)}, mesh={dict(self._kind.mesh.shape)})"
         )
 
-    def _settled_id(self, op: str) -> int:
+    def _finish_launches(self, op: str) -> jax.errors.JaxRuntimeError | None:
         if isinstance(self._handle, Tracer):
             raise ValueError(f"{op} works only outside jit and shard_map. Inside, use jaxcoll.get")
-        # Ops whose handles were dropped count too. A failed launch has reported its own error.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            jax.effects_barrier()
+        return launches.finish(op, self._kind)
+
+    def _buffer_id(self, op: str) -> int:
         if self._id is not None:
             return self._id
         if self._handle.is_deleted():
@@ -120,6 +133,7 @@ class SymmetricBuffer:
         return int(np.asarray(self._handle.addressable_shards[0].data)[0, 0])
 
     def tree_flatten(self) -> tuple[list[Any], _Kind]:
+        launches.note_thread(self._kind)  # a launch flattens its arguments
         return [self._handle], self._kind
 
     @classmethod
@@ -172,18 +186,18 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
         blocks = list(zip(local_ids, offsets, strict=True))
         return {"kind": described, "id": _next_id, "blocks": blocks}
 
+    def discard() -> None:
+        kind.memory.discard_blocks(offsets)
+
     with _creating:
-        try:
-            replies = hosts.exchange(op, neighbours, allocate)
-            for process, reply in replies.items():
-                if reply["kind"] != described:
-                    raise ValueError(
-                        f"{op}: this process asks for {described}, "
-                        f"but process {process} for {reply['kind']}"
-                    )
-        except BaseException:
-            kind.memory.discard_blocks(offsets)
-            raise
+        replies = hosts.exchange(op, neighbours, allocate, discard)
+        for process, reply in replies.items():
+            if reply["kind"] != described:  # then every process finds one that differs
+                discard()
+                raise ValueError(
+                    f"{op}: this process asks for {described}, "
+                    f"but process {process} for {reply['kind']}"
+                )
         buffer_id = max(reply["id"] for reply in replies.values())
         _next_id = buffer_id + 1
     blocks = {device: at for reply in replies.values() for device, at in reply["blocks"]}

@@ -63,9 +63,15 @@ bool Call::poll() {
     }
     if (watch_->ready()) return true;
     if (waited > (watch_->is_imminent() ? kPollImminent : out_of_order ? kPollOutOfOrder : kPoll)) {
-      return false;
+      break;
     }
   }
+  try {
+    prepare_to_park();
+  } catch (const Error& error) {
+    fail({error.what()});
+  }
+  return false;
 }
 
 void Call::start(const std::function<Task(Call&)>& op) {

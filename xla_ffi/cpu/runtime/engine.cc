@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <map>
+#include <system_error>
 #include <thread>
 
 #include "cpu/runtime/device_state.h"
@@ -16,6 +17,9 @@ namespace jaxcoll {
 namespace {
 
 constexpr Time kTick = 10 * kMillisecond;
+// A longer gap between two ticks means that the process was suspended, as its peers may have been.
+// Only this much of it counts towards a timeout.
+constexpr Time kLongestTick = 100 * kMillisecond;
 // A wait that ends this soon after Ctrl-C or exit was not stuck, and is left to finish.
 constexpr Time kGrace = 300 * kMillisecond;
 
@@ -31,14 +35,16 @@ bool everyone_is_exiting() {
   World& world = World::get();
   return world.self().header().life != Life::kRunning &&
          std::ranges::all_of(world.others(), [](Process* process) {
-           return process->header().life != Life::kRunning || process->obituary();
+           return process->header().life != Life::kRunning || process->how_ended();
          });
 }
 
 struct Parked {
   std::shared_ptr<Call> call;
   Completion completion;
-  Time since;
+  Time since = 0;
+  Time seen = 0;    // when it was last examined
+  Time waited = 0;  // without the time that the process was suspended
 };
 
 // Only looks. The ops themselves continue on workers, so that one cannot hold up the others.
@@ -50,7 +56,8 @@ class Engine {
   }
 
   void add(Parked op) {
-    op.since = now();
+    op.since = op.seen = now();
+    op.waited = 0;
     ++op.call->group.self().local->parked;
     {
       const std::scoped_lock lock(mutex_);
@@ -62,7 +69,12 @@ class Engine {
 
  private:
   Engine() {
-    std::thread([this] { run(); }).detach();
+    require_worker();
+    try {
+      std::thread([this] { run(); }).detach();
+    } catch (const std::system_error& error) {
+      throw Error("cannot start the progress thread: ", error.what());
+    }
   }
 
   void run() {
@@ -95,7 +107,9 @@ class Engine {
     if (everyone_is_exiting()) schedule_stop();
     const Time interrupt = last_interrupt();
     release_if([&](Parked& op) {
-      std::optional<Failure> failure = diagnose(*op.call, op.since);
+      const Time before = std::exchange(op.seen, now());
+      op.waited += std::min(op.seen - before, kLongestTick);
+      std::optional<Failure> failure = diagnose(*op.call, op.since, op.waited);
       if (is_stopping()) {
         failure = Failure{"the process is exiting"};
       } else if (interrupt > op.since && now() - interrupt > kGrace) {
@@ -165,9 +179,11 @@ class Engine {
 
 }  // namespace
 
+void prepare_to_park() { Engine::get(); }
+
 void park(std::unique_ptr<Call> call, Completion completion) {
   ++unfinished;
-  Engine::get().add({std::move(call), std::move(completion), 0});
+  Engine::get().add({std::move(call), std::move(completion)});
 }
 
 void begin_exit() { World::get().self().header().life = Life::kExiting; }

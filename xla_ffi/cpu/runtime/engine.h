@@ -13,6 +13,9 @@ namespace jaxcoll {
 // Gets the error message, if any. May run the rest of the XLA program.
 using Completion = std::function<void(const std::optional<std::string>&)>;
 
+// Starts the threads that parked calls need, or throws.
+void prepare_to_park();
+
 // Takes over a call that is not done, and completes it on a worker thread.
 void park(std::unique_ptr<Call> call, Completion completion);
 

@@ -128,18 +128,17 @@ std::optional<Failure> inherited_failure(const Call& call, int rank, Time since)
   return Failure{record->cause.str(), false, record->dispute};
 }
 
-std::optional<Failure> diagnose(const Call& call, Time since) {
+std::optional<Failure> diagnose(const Call& call, Time since, Time waited) {
   const Watch& watch = call.watch();
   for (int rank = 0; rank < call.group.size(); ++rank) {
     if (rank != call.group.rank && watch.peer(rank) == Watch::Peer::kUnneeded) continue;
     if (auto failure = inherited_failure(call, rank, since)) return failure;
     Device& device = *call.group.members[rank];
     if (device.local != nullptr) continue;
-    if (const auto end = device.process.obituary()) {
+    if (const auto end = device.process.how_ended()) {
       return Failure{cat(call.describe(rank), " is gone: ", *end)};
     }
   }
-  const Time waited = now() - since;
   const bool expired = static_cast<double>(waited) / kSecond > settings.timeout;
   if (watch.is_collective() && (expired || waited > kSettle)) {
     if (auto failure = deadlock(call, since)) return failure;

@@ -20,7 +20,7 @@ bool has_failed(const Device& device, uint64_t scope, uint32_t launch);
 std::optional<Failure> inherited_failure(const Call& call, int rank, Time since);
 
 // Why a parked call should stop waiting, if it should.
-std::optional<Failure> diagnose(const Call& call, Time since);
+std::optional<Failure> diagnose(const Call& call, Time since, Time waited);
 
 // After a dispute, waits briefly until all members have withdrawn their calls. Otherwise this
 // rank's next call could meet one that the dispute should have ended.

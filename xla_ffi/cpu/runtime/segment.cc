@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
+#include <random>
 #include <system_error>
 
 #include "cpu/runtime/memory.h"
@@ -17,6 +19,8 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+std::string memfd_name(uint64_t nonce) { return cat("jaxcoll-", nonce, "-heap"); }
+
 flock whole_file_lock() {
   flock lock{};
   lock.l_type = F_WRLCK;
@@ -25,7 +29,7 @@ flock whole_file_lock() {
 
 }  // namespace
 
-Segment::Segment(int fd, size_t size) : size_(size), fd_(fd) {
+Segment::Segment(int fd, size_t size, uint64_t nonce) : size_(size), fd_(fd), nonce_(nonce) {
   void* base = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
   if (base == MAP_FAILED) {
     const std::string reason = last_error();
@@ -34,13 +38,16 @@ Segment::Segment(int fd, size_t size) : size_(size), fd_(fd) {
                 ". Raise `ulimit -v`");
   }
   madvise(base, size, MADV_DONTDUMP);
+  madvise(base, size, MADV_DONTFORK);
   base_ = static_cast<std::byte*>(base);
 }
 
 Segment Segment::create() {
   // Address space only. The spare part covers rounding and signal counters, which stay sparse.
   const size_t size = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) + (size_t{8} << 30);
-  const int fd = memfd_create("jaxcoll", MFD_CLOEXEC);
+  std::random_device random("/dev/urandom");
+  const uint64_t nonce = uint64_t{random()} << 32 | random();
+  const int fd = memfd_create(memfd_name(nonce).c_str(), MFD_CLOEXEC);
   // The kernel drops this lock when the process dies, even while it is an unreaped zombie.
   flock lock = whole_file_lock();
   if (fd < 0 || fchmod(fd, S_IRUSR | S_IWUSR) != 0 || fcntl(fd, F_SETLK, &lock) != 0 ||
@@ -49,18 +56,24 @@ Segment Segment::create() {
     if (fd >= 0) close(fd);
     throw Error("cannot create the heap, a sparse memfd of ", size, " bytes: ", reason);
   }
-  return {fd, size};
+  return {fd, size, nonce};
 }
 
-Segment Segment::open(int pid, int fd) {
+std::optional<Segment> Segment::open(int pid, int fd, uint64_t nonce) {
   const std::string path = cat("/proc/", pid, "/fd/", fd);
+  // The name is checked first, since opening some other process's device or pipe could disturb it.
+  std::error_code error;
+  const std::string name = std::filesystem::read_symlink(path, error);
+  const bool is_another = error ? error == std::errc::no_such_file_or_directory
+                                : name.find(memfd_name(nonce)) == std::string::npos;
+  if (is_another) return std::nullopt;
   const int opened = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
   struct stat status{};
   if (opened < 0 || fstat(opened, &status) != 0) {
     throw Error("cannot open a peer's heap at ", path, ": ", last_error(),
                 ". Give processes that may not share memory different values of JAXCOLL_HOST");
   }
-  return {opened, static_cast<size_t>(status.st_size)};
+  return Segment(opened, status.st_size, nonce);
 }
 
 void Segment::commit(Block block) const {

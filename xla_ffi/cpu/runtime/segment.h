@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 namespace jaxcoll {
 
@@ -11,11 +12,14 @@ struct Block {
   size_t bytes = 0;
 };
 
-// Stays mapped until the process ends: peers and detached threads may be using it.
+// Stays mapped until the process ends: peers and detached threads may be using it. A forked child
+// does not inherit the mapping.
 class Segment {
  public:
   static Segment create();
-  static Segment open(int pid, int fd);
+  // Nothing, unless that descriptor of that process is the segment with this nonce. Cloned virtual
+  // machines can have equal boot ids, process ids and descriptors.
+  static std::optional<Segment> open(int pid, int fd, uint64_t nonce);
 
   template <typename T = std::byte>
   T* at(uint64_t offset) const {
@@ -23,6 +27,7 @@ class Segment {
   }
   size_t size() const { return size_; }
   int fd() const { return fd_; }
+  uint64_t nonce() const { return nonce_; }
 
   // Backs a block with memory now, so that a shortage is an error rather than a later SIGBUS.
   void commit(Block block) const;
@@ -32,11 +37,12 @@ class Segment {
   bool creator_is_alive() const;
 
  private:
-  Segment(int fd, size_t size);
+  Segment(int fd, size_t size, uint64_t nonce);
 
   std::byte* base_ = nullptr;
   size_t size_;
   int fd_;
+  uint64_t nonce_;  // random, and part of the memfd's name
 };
 
 }  // namespace jaxcoll

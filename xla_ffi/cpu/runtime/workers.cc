@@ -11,6 +11,8 @@
 #include <system_error>
 #include <thread>
 
+#include "protocol/error.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -31,8 +33,19 @@ void flush_denormals() {
 
 class Workers {
  public:
+  static Workers& get() {
+    static auto* const instance = new Workers;
+    return *instance;
+  }
+
+  void require_one() {
+    const std::scoped_lock lock(mutex_);
+    if (!any_) grow();
+  }
+
   void submit(std::function<void()> job) {
     const std::scoped_lock lock(mutex_);
+    if (!any_) grow();
     jobs_.push_back(std::move(job));
     wanted_.notify_one();
     if (idle_ < jobs_.size() && starting_ == 0) grow();
@@ -44,8 +57,9 @@ class Workers {
     try {
       std::thread([this] { work(); }).detach();
       ++starting_;
-    } catch (const std::system_error&) {
-      if (!any_) throw;  // otherwise the job waits its turn
+    } catch (const std::system_error& error) {
+      // With any worker at all, the job waits its turn.
+      if (!any_) throw Error("cannot start a worker thread: ", error.what());
     }
     any_ = true;
   }
@@ -104,10 +118,9 @@ struct Loop {
 
 }  // namespace
 
-void spawn(std::function<void()> job) {
-  static auto* const workers = new Workers;
-  workers->submit(std::move(job));
-}
+void require_worker() { Workers::get().require_one(); }
+
+void spawn(std::function<void()> job) { Workers::get().submit(std::move(job)); }
 
 Team make_team(int size) {
   return {size, [size](int64_t tasks, const Body& body) {

@@ -7,6 +7,9 @@
 
 namespace jaxcoll {
 
+// Makes sure that there is a worker, or throws. After that `spawn` cannot fail.
+void require_worker();
+
 // Runs `job` on another thread, starting one if none is idle: a job may block for as long as the
 // rest of an XLA program runs.
 void spawn(std::function<void()> job);

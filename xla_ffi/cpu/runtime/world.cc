@@ -1,6 +1,7 @@
 #include "cpu/runtime/world.h"
 
 #include <linux/futex.h>
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@ namespace jaxcoll {
 namespace {
 
 std::atomic<bool> created{false};
+std::atomic<bool> forked{false};
 
 }  // namespace
 
@@ -26,7 +28,7 @@ void Process::sleep(Time limit) const {
   syscall(SYS_futex, &header().sleeping, FUTEX_WAIT, 1, &span, nullptr, 0);
 }
 
-std::optional<std::string> Process::obituary() {
+std::optional<std::string> Process::how_ended() {
   if (header().life == Life::kExited) {
     return cat("process ", index, " (pid ", pid, ") ", header().last_words.str());
   }
@@ -39,13 +41,22 @@ std::optional<std::string> Process::obituary() {
 }
 
 World& World::get() {
+  if (forked) {
+    throw Error("this process is a fork of one that uses jaxcoll. Start it afresh instead, as ",
+                "multiprocessing's \"spawn\" method does");
+  }
   static auto* const instance = new World;  // outlives the threads that use it
   return *instance;
 }
 
-World::World() : self_(Segment::create(), getpid()), heap_(self_.segment) { created = true; }
+World::World() : self_(Segment::create(), getpid()), heap_(self_.segment) {
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  created = true;
+}
 
 bool World::exists() { return created; }
+
+bool World::is_forked() { return forked; }
 
 Device& World::local_device(int id) {
   if (const auto known = devices_.find(id); known != devices_.end()) return known->second;
@@ -65,7 +76,7 @@ Process& World::process(int index) {
 
 Address World::publish(int process_index, const std::vector<int>& device_ids) {
   const std::scoped_lock lock(mutex_);
-  Address address{self_.pid, self_.segment.fd(), {}};
+  Address address{self_.pid, self_.segment.fd(), self_.segment.nonce(), {}};
   for (const int id : device_ids) {
     const auto* endpoint = reinterpret_cast<std::byte*>(&local_device(id).endpoint);
     address.endpoints[id] = endpoint - self_.segment.at(0);
@@ -78,15 +89,18 @@ Address World::publish(int process_index, const std::vector<int>& device_ids) {
   return address;
 }
 
-void World::connect(int process_index, const Address& address) {
+bool World::connect(int process_index, const Address& address) {
   const std::scoped_lock lock(mutex_);
-  if (others_.contains(process_index)) return;
-  auto process = std::make_unique<Process>(Segment::open(address.pid, address.fd), address.pid);
+  if (others_.contains(process_index)) return true;
+  const std::optional<Segment> segment = Segment::open(address.pid, address.fd, address.nonce);
+  if (!segment) return false;
+  auto process = std::make_unique<Process>(*segment, address.pid);
   process->index = process_index;
   for (const auto& [id, offset] : address.endpoints) {
     devices_.emplace(id, Device{id, *process, *process->segment.at<Endpoint>(offset), nullptr});
   }
   others_[process_index] = std::move(process);
+  return true;
 }
 
 std::vector<Process*> World::others() {

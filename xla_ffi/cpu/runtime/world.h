@@ -27,7 +27,7 @@ class Process {
   // Returns at the next ring after `sleeping` was set, or when `limit` has passed.
   void sleep(Time limit) const;
   // For other processes: how this one ended, if it has.
-  std::optional<std::string> obituary();
+  std::optional<std::string> how_ended();
 
   const Segment segment;
   const int pid;
@@ -51,14 +51,17 @@ struct Device {
 struct Address {
   int pid;
   int fd;
+  uint64_t nonce;
   std::map<int, uint64_t> endpoints;  // offsets by device id
 };
 
 class World {
  public:
-  // Creates the heap on first use.
+  // Creates the heap on first use. Throws in a forked child.
   static World& get();
   static bool exists();
+  // Whether this process is a fork of one that had a heap. That heap stays the parent's alone.
+  static bool is_forked();
 
   Process& self() { return self_; }
   Heap& heap() { return heap_; }
@@ -68,7 +71,8 @@ class World {
   Process& process(int index);
 
   Address publish(int process_index, const std::vector<int>& device_ids);
-  void connect(int process_index, const Address& address);
+  // False if the process is not on this host.
+  bool connect(int process_index, const Address& address);
   std::vector<Process*> others();
 
  private:
