@@ -3,11 +3,11 @@
 
 #include <type_traits>
 
-#include "cuda/device/exchange.h"
-#include "cuda/device/matmul.h"
-#include "cuda/device/one_sided.h"
-#include "cuda/device/reduce.h"
-#include "cuda/device/rows.h"
+#include "cuda/ops/exchange.h"
+#include "cuda/ops/matmul.h"
+#include "cuda/ops/one_sided.h"
+#include "cuda/ops/reduce.h"
+#include "cuda/ops/rows.h"
 
 namespace jaxcoll::gpu {
 
