@@ -1,7 +1,6 @@
 # Added by xla_ffi/cuda when JAXCOLL_CUDA_TESTS is on.
 set(JAXCOLL_CUBLAS_INCLUDE "" CACHE PATH "The folder of cublasLt.h, for the stand-in")
 set(cuda_source ${PROJECT_SOURCE_DIR}/xla_ffi/cuda)
-include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
 
 # The cases and their references. They run before and after the ranks, so they need no sanitizer.
 # As an archive they are linked last, so the instrumented copies of inline functions win.

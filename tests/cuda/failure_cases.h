@@ -87,7 +87,7 @@ inline void mismatched_calls(Rig& rig) {
     queue.call.expected_position = 0;
     gather(queue, rank);
   });
-  rig.expect_everywhere("not where the program was lowered to find it");
+  rig.expect_everywhere("not where this program was lowered to find it");
   expect_recovery(rig);
 }
 

@@ -10,6 +10,14 @@ option(JAXCOLL_CUDA_TESTS "Also build the CUDA back end's test programs" OFF)
 # round differently from the host threads that test this code.
 set(jaxcoll_nvcc_options --expt-relaxed-constexpr -fmad=false -Xcompiler=-Wall,-Wextra)
 
+# So that a new op needs no entry in any list.
+file(GLOB op_includes CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/xla_ffi ops/*.h)
+list(TRANSFORM op_includes REPLACE ".+" "#include \"\\0\"\n")
+string(JOIN "" op_includes ${op_includes})
+file(CONFIGURE OUTPUT generated/cuda/all_ops.h CONTENT "#pragma once\n${op_includes}")
+include_directories(${CMAKE_CURRENT_BINARY_DIR}/generated)
+include_directories(SYSTEM ${CUDAToolkit_INCLUDE_DIRS})
+
 add_library(jaxcoll_cuda_kernels OBJECT kernels.cu)
 target_compile_features(jaxcoll_cuda_kernels PRIVATE cuda_std_20)
 target_compile_options(jaxcoll_cuda_kernels PRIVATE ${jaxcoll_nvcc_options})
@@ -22,7 +30,6 @@ add_library(jaxcoll_cuda_plan OBJECT failure.cc plan.cc plan_matmul.cc)
 
 # All that calls CUDA's runtime. Tests link it against a stand-in for that.
 add_library(jaxcoll_cuda_host OBJECT cublas.cc gpu.cc memory.cc ../handlers/cuda.cc)
-target_include_directories(jaxcoll_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(jaxcoll_cuda_host PUBLIC jaxcoll_handlers ${CMAKE_DL_LIBS})
 
 function(jaxcoll_add_cuda_module name)

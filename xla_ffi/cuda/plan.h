@@ -41,25 +41,17 @@ class Queue {
   virtual void join() = 0;
 };
 
+template <typename Kind>
+void Planner::launch(const Kind& step, int blocks) const {
+  queue.launch(step, blocks);
+}
+
 // `workspace` is the results that jaxcoll/_src/cuda/workspaces.py adds to the call.
 void plan(Queue& queue, const Call& call, const Request& request, std::span<const Array> workspace);
-void plan_matmul(Queue& queue, const Call& call, const MatmulReduceScatter& request,
-                 std::span<const Array> workspace);
 
 size_t workspace_count(const Request& request);
 
 // If the launch has failed, overwrites `array` with all ones: NaN, or -1.
 void poison(Queue& queue, const Array& array);
-
-// For a kernel that waits for nobody and touches about `bytes`.
-int blocks_for(size_t bytes, const Call& call);
-
-// For a kernel that sends up to `bytes` to each peer. Every rank must arrive at the same.
-struct Tiling {
-  Tiling(size_t bytes, const Call& call, int most_blocks = kMaxBlocks);
-
-  int blocks;
-  size_t tile;
-};
 
 }  // namespace jaxcoll::gpu

@@ -73,8 +73,10 @@ void launch_pack(Queue& queue, const Call& call, const Pack& step) {
 
 }  // namespace
 
-void plan_matmul(Queue& queue, const Call& call, const MatmulReduceScatter& request,
-                 std::span<const Array> workspace) {
+void plan_op(const Planner& planner, const MatmulReduceScatter& request) {
+  Queue& queue = planner.queue;
+  const Call& call = planner.call;
+  const std::span<const Array> workspace = planner.workspace;
   const Matmul& matmul = request.matmul;
   if (matmul.out.elements() == 0) return;
   const auto ranks = static_cast<size_t>(call.ranks);

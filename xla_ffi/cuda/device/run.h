@@ -3,25 +3,11 @@
 
 #include <type_traits>
 
-#include "cuda/ops/exchange.h"
-#include "cuda/ops/matmul.h"
-#include "cuda/ops/one_sided.h"
-#include "cuda/ops/reduce.h"
-#include "cuda/ops/rows.h"
+#include "cuda/device/copy.h"
+#include "cuda/device/watch.h"
+#include "cuda/steps.h"
 
 namespace jaxcoll::gpu {
-
-template <typename Team>
-JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Raise& step) {
-  if (team.lane != 0) return;
-  if (step.count > 0 && step.values[0] == 0) {
-    *step.zero = 0;
-    return;
-  }
-  Cause cause{Why::kText};
-  for (size_t i = 1; i < step.count && i <= kCauseValues; ++i) cause.values[i - 1] = step.values[i];
-  fail(call, cause);
-}
 
 template <typename Team, typename Kind>
 JAXCOLL_DEVICE void run(const Team& team, const Call& call, const Kind& step) {

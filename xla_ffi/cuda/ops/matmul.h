@@ -3,9 +3,74 @@
 
 #include "cuda/device/link.h"
 #include "cuda/device/numbers.h"
-#include "cuda/steps.h"
+#include "cuda/planner.h"
 
 namespace jaxcoll::gpu {
+
+// Brings one operand into the form that the GEMM takes: `parts` matrices of `padded_rows` rows,
+// each row `padded_k` long and padded with zeros. A row of `b` is a column of the product.
+struct Pack {
+  const std::byte* values;
+  DType type;
+  size_t row_stride;  // in elements
+  size_t k_stride;
+  const float* scale;  // or null
+  ScaleAxis k;
+  ScaleAxis dims[kMaxDims];  // those that make up the rows
+  int dim_count;
+
+  size_t parts;
+  size_t run;  // consecutive rows that belong to one part
+  size_t rows;
+  size_t padded_rows;
+  size_t padded_k;
+  std::byte* packed;  // null: the operand has that form already
+  DType packed_type;
+  float* factors;  // for each padded row: its scale, or 1 where that varies along K
+
+  constexpr bool scales_values() const { return scale != nullptr && k.block < k.size; }
+};
+
+// One destination's part of a product, as the GEMM left it.
+struct Chunk {
+  const float* values;
+  const float* row_factors;
+  const float* column_factors;
+  size_t rows;
+  size_t stride;  // a multiple of 16
+
+  constexpr size_t elements() const { return rows * stride; }
+};
+
+// Scales a chunk and sends it to one rank, while taking in that of another.
+struct Shift {
+  size_t tile;
+  Chunk chunk;
+  int to;
+  int from;
+  float* received;
+  const int32_t* num_rows;  // or null
+};
+
+struct Conclude {
+  Chunk own;
+  const float* received;  // a chunk for each other rank, in rank order
+  size_t columns;
+  float divisor;
+  const float* bias;          // or null
+  const float* result_scale;  // or null
+  const int32_t* num_rows;    // or null
+  size_t capacity;            // the first dimension of `a`
+  Pieces partial;             // how the whole f32 product is cut
+  std::byte* out;
+  DType type;
+};
+
+template <>
+inline constexpr size_t kWorkspaceArrays<MatmulReduceScatter> = 4;
+
+template <>
+struct StepsOf<MatmulReduceScatter> : Steps<Pack, Shift, Conclude> {};
 
 // The operand's row that a padded row holds. Returns false for padding.
 JAXCOLL_DEVICE inline bool source_row(const Pack& step, size_t padded, size_t& row) {
@@ -161,5 +226,8 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Conclude& 
     }
   }
 }
+
+// In plan_matmul.cc.
+void plan_op(const Planner& planner, const MatmulReduceScatter& request);
 
 }  // namespace jaxcoll::gpu

@@ -3,9 +3,25 @@
 #pragma once
 
 #include "cuda/device/link.h"
-#include "cuda/steps.h"
+#include "cuda/planner.h"
 
 namespace jaxcoll::gpu {
+
+// Any op on a symmetric buffer. A long copy takes a kernel for each phase, a short one only one.
+struct Touch {
+  enum Kind : uint8_t { kPut, kGet, kFetchAdd, kSignal, kWait, kBarrier };
+  enum Phase : uint8_t { kResolve = 1, kCopy = 2, kConclude = 4, kAll = 7 };
+
+  Kind kind;
+  Access access;
+  Rows rows = {};                    // without an offset for ops that move no data
+  const int32_t* channel = nullptr;  // or null
+  std::byte* old = nullptr;
+  Phase phases = kAll;
+};
+
+template <>
+struct StepsOf<Put> : Steps<Touch> {};
 
 JAXCOLL_DEVICE inline BufferEntry* find_buffer(Heap& heap, int32_t id) {
   for (int i = 0; i < kMaxBuffers && id > 0; ++i) {
@@ -109,6 +125,42 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Touch& ste
   } else if (step.channel != nullptr) {
     raise_signal(call, route, *step.access.peer, *step.channel);
   }
+}
+
+inline void transfer(const Planner& planner, Touch step) {
+  const Call& call = planner.call;
+  const size_t bytes = step.rows.count * step.rows.row_bytes;
+  if (bytes <= call.tile_bytes) return planner.launch(step, 1);
+  step.phases = Touch::kResolve;
+  planner.launch(step, 1);
+  step.phases = Touch::kCopy;
+  planner.launch(step, blocks_for(bytes, call));
+  step.phases = Touch::kConclude;
+  if (step.channel != nullptr) planner.launch(step, 1);
+}
+
+inline void plan_op(const Planner& planner, const Put& request) {
+  transfer(planner, {Touch::kPut, request.access, request.rows, request.channel});
+}
+
+inline void plan_op(const Planner& planner, const Get& request) {
+  transfer(planner, {Touch::kGet, request.access, request.rows});
+}
+
+inline void plan_op(const Planner& planner, const FetchAdd& request) {
+  planner.launch(Touch{Touch::kFetchAdd, request.access, request.addend, nullptr, request.old}, 1);
+}
+
+inline void plan_op(const Planner& planner, const Signal& request) {
+  planner.launch(Touch{Touch::kSignal, request.access, {}, request.channel}, 1);
+}
+
+inline void plan_op(const Planner& planner, const Wait& request) {
+  planner.launch(Touch{Touch::kWait, request.access, {}, request.channel}, 1);
+}
+
+inline void plan_op(const Planner& planner, const Barrier& request) {
+  planner.launch(Touch{Touch::kBarrier, request.access}, 1);
 }
 
 }  // namespace jaxcoll::gpu

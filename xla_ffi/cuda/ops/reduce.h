@@ -1,13 +1,25 @@
 // psum, pmax, pmin and psum_scatter. The inboxes are read in rank order, whoever arrived first.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "cuda/device/link.h"
 #include "cuda/device/numbers.h"
-#include "cuda/steps.h"
+#include "cuda/ops/exchange.h"
 
 namespace jaxcoll::gpu {
+
+struct Fold {
+  size_t tile;
+  Share send;
+  std::byte* out;
+  DType type;
+  ReduceOp op;
+};
+
+template <>
+struct StepsOf<Reduce> : Steps<Fold> {};
 
 template <typename T>
 JAXCOLL_DEVICE T combine(ReduceOp op, T a, T b) {
@@ -94,6 +106,29 @@ template <typename Team>
 JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Fold& step) {
   const FoldFlow flow{{}, of_block(team), call.rank, call.ranks, step};
   relay(team, call, call.everyone(), step.tile, flow);
+}
+
+inline void plan_op(const Planner& planner, const Reduce& request) {
+  const Call& call = planner.call;
+  if (request.average) throw Error("the custom call is malformed: on CUDA it cannot average");
+  const size_t bytes = request.send.piece_bytes();
+  const auto fold = [&](const Share& send, std::byte* out) {
+    const Tiling tiling(send.pieces.piece_bytes(), call);
+    planner.launch(Fold{tiling.tile, send, out, request.type, request.op}, tiling.blocks);
+  };
+  // Two shots send 2 / W of what one does, but cost a second kernel.
+  if (request.send.parts > 1 || call.ranks <= 2 || bytes <= 2 * call.tile_bytes) {
+    fold(all_of(request.send), request.out);
+    return;
+  }
+  const auto ranks = static_cast<size_t>(call.ranks);
+  const size_t run = round_up(divide_up(bytes, ranks), kTileAlignment);
+  const Share in{{request.send.base, 1, run, ranks}, bytes};
+  std::byte* mine = request.out + std::min(bytes, run * call.rank);
+  fold(in, mine);
+  const Mask others = call.everyone() & ~bit(call.rank);
+  move(planner, all_of(Pieces::whole(mine, in.bytes(call.rank))),
+       {{request.out, 1, run, ranks}, bytes}, others, others);
 }
 
 }  // namespace jaxcoll::gpu

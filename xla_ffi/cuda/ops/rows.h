@@ -1,10 +1,28 @@
-// The ragged exchange under ragged_all_to_all, dispatch and combine.
+// The ragged exchange of rows, for ragged_all_to_all, dispatch and combine.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/device/link.h"
-#include "cuda/steps.h"
+#include "cuda/planner.h"
 
 namespace jaxcoll::gpu {
+
+struct CheckRows {
+  MoveRows rows;
+  uint32_t* marks;  // zeroed; one for each row of the output
+};
+
+struct CarryRows {
+  size_t tile;
+  MoveRows rows;
+};
+
+template <>
+inline constexpr size_t kWorkspaceArrays<MoveRows> = 1;
+
+template <>
+struct StepsOf<MoveRows> : Steps<CheckRows, CarryRows> {};
 
 // Checks one side's segments, and with `marks` that no row is named twice.
 template <typename Team>
@@ -121,6 +139,22 @@ class RowFlow {
 template <typename Team>
 JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const CarryRows& step) {
   relay(team, call, call.everyone(), step.tile, RowFlow(of_block(team), call, step));
+}
+
+inline void plan_op(const Planner& planner, const MoveRows& request) {
+  const Call& call = planner.call;
+  const Array& marks = planner.workspace[0];
+  if (marks.bytes() != request.recv.rows * sizeof(uint32_t)) {
+    throw Error("the custom call is malformed: its workspace does not fit");
+  }
+  const size_t bytes = request.recv.rows * request.row_bytes;
+  planner.zero(marks.data, marks.bytes());
+  const size_t segments = std::clamp<size_t>(call.ranks * request.segments, 1, kMostFreeBlocks);
+  planner.launch(CheckRows{request, marks.as<uint32_t>()}, static_cast<int>(segments));
+  if (!request.keep) planner.zero(request.recv.data, bytes);
+  // The true sizes are on the device. An even spread is the best guess.
+  const Tiling tiling(bytes / call.ranks, call);
+  planner.launch(CarryRows{tiling.tile, request}, tiling.blocks);
 }
 
 }  // namespace jaxcoll::gpu
