@@ -1,5 +1,7 @@
 """Symbolic shapes. Whatever specializes them runs in a process of its own: JAX can crash there."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from programs.exported import exported_layer
 from support import make_mesh
 
 import jaxcoll
+from jaxcoll._src.export import container
 
 
 def shapes_inside(function, shape, constraints=()):
@@ -133,6 +136,30 @@ def stored():
 def test_damaged_programs_are_named_as_such(stored, damage, message):
     with pytest.raises(ValueError, match=f"deserialize: .*({message})"):
         jaxcoll.deserialize(damage(stored), mesh=make_mesh(2))
+
+
+@pytest.mark.parametrize(
+    "change", [{"calling_convention_version": 8}, {"mlir_module_serialized": b"an old dialect"}]
+)
+def test_an_expired_program_says_to_export_it_again(stored, change):
+    fields, blobs = container.unpack(stored)
+    old = [dataclasses.replace(jax.export.deserialize(b), **change).serialize() for b in blobs]
+    with pytest.raises(
+        ValueError, match=f"(?s)JAX {jax.__version__} cannot read .*Export it again"
+    ):
+        jaxcoll.deserialize(container.pack(fields, old), mesh=make_mesh(2))
+
+
+def test_a_stored_effect_has_its_released_name():
+    def ring(x):
+        peer = 1 - jax.lax.axis_index("x")
+        return jaxcoll.recv(jaxcoll.send(jaxcoll.create_token(), x, peer, "x"), x, peer, "x")[1]
+
+    mesh = make_mesh(2)
+    build = jaxcoll.export(ring, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    data = build(jax.ShapeDtypeStruct((2,), np.int32)).serialize()
+    assert b"jaxcoll._lowering.SharedMemoryEffect" in data
+    assert jaxcoll.deserialize(data, mesh=mesh).call(jnp.array([5, 6])).tolist() == [6, 5]
 
 
 def test_what_cannot_be_exported_is_refused(stored):

@@ -71,7 +71,7 @@ class Program:
         return self._out_tree.unflatten(self._run(leaves))
 
     def serialize(self) -> bytes:
-        """The program as bytes, which `jaxcoll.deserialize` reads in this and later releases."""
+        """The program as bytes for `jaxcoll.deserialize`. JAX can read them for 6 months."""
         modules = [module.serialize() for module in self._modules]
         return container.pack(asdict(self._description), modules)
 
@@ -248,10 +248,27 @@ def deserialize(data: bytes | bytearray, *, mesh: Mesh) -> Program:
         )
     # Raises if jaxcoll.initialize is needed.
     hosts.share_a_host("deserialize", (device.process_index for device in mesh.devices.flat))
-    modules = [jax.export.deserialize(blob) for blob in blobs]
+    modules = [_read_module(blob) for blob in blobs]
     if fields["devices"] != _ids(mesh):
         modules = [bodies.move_to(module, _ids(mesh)) for module in modules]
     return Program(_Description(**{**fields, "devices": _ids(mesh)}), modules, mesh)
+
+
+def _read_module(blob: bytearray) -> Exported:
+    """Reads all of it now, since JAX would come upon a module that is too old only at the call."""
+    try:
+        module = jax.export.deserialize(blob)
+        oldest = jax.export.minimum_supported_calling_convention_version
+        if module.calling_convention_version < oldest:
+            raise ValueError(f"its calling convention is older than version {oldest}")
+        module.mlir_module()
+    except Exception as error:  # the checksum has matched, and JAX has no one type for this
+        raise ValueError(
+            f"deserialize: JAX {jax.__version__} cannot read this program ({error}). JAX promises "
+            "to read an export for 6 months after the JAX that wrote it, and an older JAX may "
+            "not read a newer one's. Export it again with this JAX"
+        ) from error
+    return module
 
 
 def _ids(mesh: Mesh) -> list[int]:
