@@ -19,7 +19,8 @@ namespace {
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_setup(nb::module_& module) {
-  module.attr("CUDA_VERSION") = CUDART_VERSION;
+  // A function, since the stub shows a constant's value, and this one varies with the toolkit.
+  module.def("cuda_version", [] { return CUDART_VERSION; });
   module.attr("MAX_DEVICES") = kMaxDevices;
   module.attr("MAX_DIMS") = kMaxDims;
   module.attr("WINDOW_BYTES") = sizeof(Window);

@@ -1,7 +1,7 @@
 """The implementation. Only the names in jaxcoll/__init__.py are public."""
 
 from jaxcoll._src.core import cpu, routes
-from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.cuda import backend as cuda_backend
 
 # Before any op is defined, since each registers a lowering for every platform here.
-routes.BACKENDS.update(cpu=cpu, cuda=cuda)
+routes.BACKENDS.update(cpu=cpu, cuda=cuda_backend)

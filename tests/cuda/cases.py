@@ -16,6 +16,8 @@ import numpy as np
 from jax import lax
 
 import jaxcoll
+from jaxcoll._src.cuda import backend as cuda
+from jaxcoll._src.cuda import extension
 
 E4M3, E5M2, BF16 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16
 
@@ -243,7 +245,7 @@ def matmuls():
 def matmuls_without_fp8():
     """As on Ampere, where the operands are widened."""
     m = 2 * jax.device_count()
-    with mock.patch.object(jaxcoll._src.cuda.backend, "_has_fp8", return_value=False):
+    with mock.patch.object(cuda, "_has_fp8", return_value=False):
         check_matmul((m, 32), 16, (E4M3, E5M2), [(m, 1), (1, 16)], transpose_b=True)
 
 
@@ -272,7 +274,7 @@ def missing_peer():
     step, x = compiled(program, mesh), shard(np.ones(mesh.size, np.float32), mesh)
     nobody, first = (shard(np.arange(mesh.size) < count, mesh) for count in (0, 1))
     expect(step(x, nobody), np.full(mesh.size, mesh.size))
-    configure = jaxcoll._src.cuda.extension.native().configure
+    configure = extension.native().configure
     configure(seconds, False)
     start = time.monotonic()
     if mesh.local_devices == [mesh.devices[0]]:

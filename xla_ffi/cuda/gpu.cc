@@ -120,7 +120,7 @@ void Gpu::start_cublas() {
 Cublas& Gpu::cublas() { return cublas_ ? *cublas_ : cublas_.emplace(); }
 
 void Gpu::add_buffer(int32_t id, size_t bytes, const std::map<int, uintptr_t>& windows) {
-  BufferEntry entry{{}, bytes, 0, 0};
+  BufferEntry entry{{}, bytes, {}};
   for (const auto& [seat, address] : windows) {
     if (seat < 0 || seat >= kMaxDevices) throw Error("seat ", seat, " is out of range");
     entry.windows[seat] = pointer<Window>(address);

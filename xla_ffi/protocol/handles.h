@@ -17,13 +17,13 @@ struct LastHandle {
 
   // Takes the op's handle and writes the next one.
   constexpr Fault advance(uint64_t in_launch, const Access& access) {
-    if (in_launch == launch && static_cast<uint32_t>(access.handle[1]) != serial) {
-      return {Fault::kHandleReused};
+    const bool is_reused = in_launch == launch && static_cast<uint32_t>(access.handle[1]) != serial;
+    if (!is_reused) {
+      launch = in_launch;
+      access.next_handle[0] = access.handle[0];
+      access.next_handle[1] = static_cast<int32_t>(++serial);
     }
-    launch = in_launch;
-    access.next_handle[0] = access.handle[0];
-    access.next_handle[1] = static_cast<int32_t>(++serial);
-    return {};
+    return {is_reused ? Fault::kHandleReused : Fault::kNone};
   }
 };
 

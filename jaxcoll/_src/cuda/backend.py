@@ -99,7 +99,7 @@ def memory(mesh: Mesh) -> gpu_buffers.Memory:
 def status() -> str:
     """One line for `jaxcoll info`."""
     try:
-        version = extension.load().CUDA_VERSION
+        version = extension.load().cuda_version()
         state = f"built with CUDA {version // 1000}.{version % 1000 // 10}"
     except extension.UnavailableError as error:
         state = str(error)
