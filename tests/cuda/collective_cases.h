@@ -53,7 +53,7 @@ inline void permutations(Rig& rig) {
   }
 }
 
-// `count` elements of the result. With `outer`, each rank gets its own, from that many stretches.
+// `count` elements of the result. With `outer`, each rank gets its own, from that many ranges.
 template <typename T, typename Value, typename Reference>
 void check_reduce(Rig& rig, DType type, ReduceOp op, size_t count, size_t outer, const Value& value,
                   const Reference& reference) {
@@ -97,7 +97,7 @@ inline void reductions(Rig& rig) {
   check_reduce<int8_t>(rig, DType::kS8, ReduceOp::kSum, 35, 5, any_byte, std::plus());
 }
 
-// Every rank sends every rank two stretches of random length, which lie in reverse order.
+// Every rank sends every rank two ranges of random length, which lie in reverse order.
 struct Ragged {
   static constexpr size_t kSegments = 2;
   static constexpr int kLongest = 5;

@@ -1,5 +1,5 @@
 // The part of cuBLASLt's binary interface that we call, so that building needs no 400 MB package.
-// tests/cuda/fake_cublas.cc holds it against NVIDIA's header.
+// tests/cuda/fake_cublas.cc checks it against NVIDIA's header.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -47,7 +47,7 @@ void set_text(Call& call, const std::string& name, const std::string& detail) {
 }
 
 std::optional<std::string> read_report(Failure& report) {
-  // No kernel writes to a report that is not cleared.
+  // Kernels leave a report alone until it is cleared, so the rest can be read plainly.
   if (std::atomic_ref(report.launch).load(std::memory_order_acquire) == 0) return std::nullopt;
   const uint64_t* words = report.words;
   Cause cause{static_cast<Why>(words[Failure::kWhy]), static_cast<int>(words[Failure::kPeer])};

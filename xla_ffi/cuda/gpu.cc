@@ -13,7 +13,7 @@ namespace {
 std::mutex registry_mutex;
 std::map<int, Gpu*> registry;  // never deleted: CUDA may be gone by the time destructors run
 
-// A queue that only wants to hear of the GEMMs.
+// A queue that launches nothing, and only prepares the GEMMs.
 class Rehearsal : public Queue {
  public:
   explicit Rehearsal(std::function<void(const GemmShape&)> prepare)
@@ -56,7 +56,7 @@ class Gpu::Streams : public Queue {
   }
 
  private:
-  // A wait refers to the record before it, so one event serves again and again.
+  // CUDA ties a wait to the event's latest record, so one event can be used again and again.
   void order(cudaStream_t first, cudaStream_t second) const {
     require_cuda(cudaEventRecord(gpu_.handover_, first), "record an event");
     require_cuda(cudaStreamWaitEvent(second, gpu_.handover_, 0), "order two streams");
@@ -141,7 +141,7 @@ void Gpu::add_buffer(int32_t id, size_t bytes, const std::map<int, uintptr_t>& w
 
 void Gpu::remove_buffer(int32_t id) {
   make_current(ordinal_);
-  // No op can be queued meanwhile, so none meets an entry that is half gone.
+  // No op can be queued meanwhile, so none finds the entry half removed.
   const std::scoped_lock running(running_);
   require_cuda(cudaEventSynchronize(done_), "wait for the ops");
   const std::scoped_lock lock(tables_);
@@ -211,9 +211,10 @@ void Gpu::run(cudaStream_t stream, const Call& call, const Work& work, const Wor
     require_cuda(cudaStreamWaitEvent(stream, done_, 0), "order two streams");
   last_stream_ = stream;
 
-  // Its kernels would do nothing and report nothing.
+  // The kernels of a failed launch do nothing and report nothing, so the error must come from here.
   if (call.launch == failed_launch_) throw Error("this launch has failed already");
-  // A deferred failure is for good: were it cleared, the ranks would pass it back and forth.
+  // A deferred failure is never cleared. Each rank that raised it would fail its peers' next
+  // launch.
   const std::optional<std::string> earlier = read_report(*report_);
   bool waits = !options.defers_errors;
   Streams queue(*this, stream, call);
@@ -222,7 +223,7 @@ void Gpu::run(cudaStream_t stream, const Call& call, const Work& work, const Wor
     work(queue, call);
     if (!waits) after(queue, call);
   } catch (const Error& error) {
-    // It takes a kernel to tell the peers.
+    // Only a kernel can write to the peers' memory, so one is launched to tell them.
     Call failing = call;
     const std::string text(reinterpret_cast<const char*>(call.text));
     set_text(failing, text.substr(0, text.find('\n')), error.what());

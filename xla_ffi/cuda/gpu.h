@@ -26,7 +26,7 @@ class Gpu {
  public:
   using Work = std::function<void(Queue&, const Call&)>;
 
-  // `id` is the jax.Device id, and `seats` the number of GPUs on the host. They last until exit.
+  // `id` is the jax.Device id, and `seats` the number of GPUs on the host. A Gpu lasts until exit.
   static Gpu& open(int ordinal, int id, int seat, int seats);
   static Gpu& at(int ordinal);
 
@@ -48,7 +48,7 @@ class Gpu {
 
   // The parts of a call that follow from the placement.
   Call place(const Placement& placement);
-  // Does what `work` would otherwise do at its first run, and queues nothing.
+  // Chooses the algorithms for the GEMMs of `work` ahead of its first run, and queues nothing.
   void rehearse(const Call& call, const Work& work);
   // Queues `work`, and `after` if errors are deferred. Throws with the launch's first failure.
   void run(cudaStream_t stream, const Call& call, const Work& work, const Work& after);

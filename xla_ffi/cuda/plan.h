@@ -51,7 +51,8 @@ void plan(Queue& queue, const Call& call, const Request& request, std::span<cons
 
 size_t workspace_count(const Request& request);
 
-// If the launch has failed, overwrites `array` with all ones: NaN, or -1.
+// Marks a result as invalid: if the launch has failed, overwrites `array` with all ones: NaN, or
+// -1.
 void poison(Queue& queue, const Array& array);
 
 }  // namespace jaxcoll::gpu

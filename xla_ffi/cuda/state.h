@@ -11,7 +11,7 @@
 
 namespace jaxcoll::gpu {
 
-inline constexpr int kMaxDevices = 16;  // on one host. A device's index among them is its seat
+inline constexpr int kMaxDevices = 16;  // on one host. A GPU's index among them is its `seat`
 inline constexpr int kMaxBlocks = 32;   // in a kernel that waits: all must be resident at once
 inline constexpr int kMaxBuffers = 256;
 inline constexpr int kMaxDims = 8;  // of a matmul operand
@@ -25,6 +25,7 @@ constexpr size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 
+// Why a kernel failed. The comments list the values that go with it.
 enum class Why : uint8_t {
   kText,       // the call's detail, and values for it
   kFault,      // the fields of a Fault
@@ -44,7 +45,8 @@ struct Cause {
   int64_t values[kCauseValues] = {};
 };
 
-// A cause as whole words, so that a reader who meets a later writer races on none of them.
+// A cause, stored as words that are each read and written atomically. A later launch may overwrite
+// it while a peer still reads.
 struct Failure {
   enum Field : uint8_t { kWhy, kRank, kPeer, kValues, kText = kValues + kCauseValues };
   static constexpr int kWords = int{kText} + kTextWords;
@@ -53,13 +55,14 @@ struct Failure {
   uint64_t launch;  // Written last, by the writer of the words, and orders them. 0: no failure
 };
 
-// What one block of one peer and the same block of this device tell each other.
+// The words by which a block of this device and the same block of one peer hand over tiles.
+// device/link.h has the protocol.
 struct alignas(128) Line {
   // Written by the peer.
-  uint64_t stamp;      // mix(ticket, launch). Orders the next three, and frees the peer's inbox
+  uint64_t stamp;      // mix(ticket, launch). Orders the next three. Says: my inbox is free
   uint64_t ticket;     // counts the peer's offers to this device
   uint64_t identity;   // of the peer's call
-  uint64_t value;      // whatever else the op has both sides agree on
+  uint64_t value;      // a number that the op compares between the two, such as num_rows
   uint64_t delivered;  // the last ticket of ours that the peer answered. Orders our inbox
 
   // Written and read by this device only.
@@ -81,13 +84,13 @@ struct BufferEntry {
   LastHandle last;
 };
 
-// A buffer has the first entry that was free, in this order.
+// Where to look for a buffer's entry. It took the first that was free, for attempt = 0, 1, ...
 constexpr int entry_for(int32_t id, int attempt) {
   return (id % kMaxBuffers + attempt) % kMaxBuffers;
 }
 
 // Where a put or get goes. Its first kernel writes this for the ones that follow on the stream.
-struct Route {
+struct Destination {
   std::byte* data;
   Window* mine;
   Window* theirs;
@@ -96,9 +99,9 @@ struct Route {
 // Starts zeroed. The inboxes follow it: [seat][block][tile_bytes], each written by that peer.
 struct alignas(256) Heap {
   Line lines[kMaxDevices][kMaxBlocks];
-  Failure alarms[kMaxDevices];  // each written by that seat, when a launch fails there first
-  uint64_t failed;              // the last launch that failed. The first lane to swap it reports
-  Route route;
+  Failure alarms[kMaxDevices];  // Written by that seat: the cause of a failure that began there
+  uint64_t failed;  // the last launch that failed. The thread that sets it tells the host
+  Destination destination;
   uint64_t buffer_ids[kMaxBuffers];  // Written by the host, after the entry. 0: none
   BufferEntry buffers[kMaxBuffers];
 };
@@ -112,7 +115,7 @@ struct Call {
   uint8_t seats[kMaxDevices] = {};  // by rank
   int rank = 0;
   int ranks = 1;
-  Mask atomic_seats = 0;  // those on whose memory this device's atomics are atomic
+  Mask atomic_seats = 0;  // the GPUs whose memory this one can update atomically
   size_t tile_bytes = kTileBytes;
   uint64_t launch = 1;                // equal on all devices that run one program together; never 0
   uint64_t identity = 0;              // equal for calls that may meet

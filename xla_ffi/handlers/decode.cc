@@ -36,7 +36,7 @@ class Reader {
 
 namespace {
 
-// Tracing has checked all this with better words. Here it guards memory against other programs.
+// Tracing has checked all this, with better messages. This guards against calls made another way.
 void expect(bool condition, const char* what) {
   if (!condition) throw Error("the custom call is malformed: ", what);
 }

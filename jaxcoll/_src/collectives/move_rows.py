@@ -1,4 +1,4 @@
-"""The ragged exchange of rows under ragged_all_to_all, dispatch and combine."""
+"""The ragged exchange of rows, for ragged_all_to_all, dispatch and combine."""
 
 from typing import Any, NamedTuple
 
@@ -14,11 +14,11 @@ from jaxcoll._src.core.groups import Group
 
 
 class Spans(NamedTuple):
-    """One side's stretches of rows: the same number for each rank, in rank order."""
+    """One side's ranges of rows: the same number for each rank, in rank order."""
 
     offsets: jax.Array
     sizes: jax.Array
-    # If given, the stretches are of this list of rows instead.
+    # If given, the ranges are of this list of rows instead.
     listed: jax.Array | None = None
 
 
@@ -42,7 +42,7 @@ def move_rows(
 ) -> jax.Array:
     """Moves rows of `x` into `base`, or into `rows` rows of zeros.
 
-    `send.listed` counts rows as if each row of `x` stood `repeat` times.
+    `send.listed` counts rows as if `x` had each of its rows `repeat` times.
     """
     operands = _Operands(x, send, recv, base)
     if not group.on_mesh:

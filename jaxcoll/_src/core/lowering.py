@@ -149,7 +149,8 @@ def _fully_manual(
 ) -> Callable[..., Any]:
     """XLA cannot partition a custom call, so the `rest` of the axes become manual around it.
 
-    They replicate it, but for explicit shardings of dimensions that a collective does not cross.
+    Operands are replicated along them. Only an explicit sharding stays, on the dimensions that are
+    not `crossed`: those along which the collective moves no data.
     """
 
     def wrapped(*operands: jax.Array) -> Any:

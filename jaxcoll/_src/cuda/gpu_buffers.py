@@ -24,7 +24,7 @@ class _Lease:
 
 
 _live: dict[int, _Lease] = {}
-_freed: dict[int, _Lease] = {}  # here, but maybe not yet by the others
+_freed: dict[int, _Lease] = {}  # freed here, but maybe still mapped by other processes
 
 
 def _farewell(buffer: int, owner: int, process: int) -> str:

@@ -16,7 +16,7 @@ from jaxcoll._src.cuda import extension
 
 lock = threading.RLock()  # JAX may lower programs on several threads
 opened: dict[Any, "Region"] = {}  # the heap of each local device that has one
-_cards: dict[tuple[int, ...], dict[int, Any]] = {}  # by the processes that swapped them
+_addresses: dict[tuple[int, ...], dict[int, Any]] = {}  # by the processes that exchanged them
 _connected: set[tuple[int, int]] = set()
 
 
@@ -30,7 +30,7 @@ class Region(NamedTuple):
 
     @classmethod
     def of(cls, device: Any, address: int) -> "Region":
-        is_alone = jax.process_count() == 1  # IPC is not to be had everywhere, so do not ask
+        is_alone = jax.process_count() == 1  # and then needs no IPC, which some hosts lack
         handle = "" if is_alone else extension.native().export_memory(ordinal(device), address)
         return cls(device.process_index, ordinal(device), address, handle)
 
@@ -94,15 +94,15 @@ def _introduce(devices: list[Any]) -> dict[str, Any]:
     return {"version": _version.__version__, "seats": list(seats(devices[0].client)), "gpus": gpus}
 
 
-def _swap_cards(op: str, mesh: Mesh, near: list[Any]) -> dict[int, Any]:
+def _exchange_addresses(op: str, mesh: Mesh, near: list[Any]) -> dict[int, Any]:
     processes = tuple(sorted({device.process_index for device in near}))
     if len(processes) == 1:
         return hosts.exchange(op, processes, lambda: _introduce(mesh.local_devices))
-    # Processes need not lower equally often, so they swap only once, and all that they have.
-    if processes not in _cards:
+    # Processes need not lower equally often, so they exchange all their GPUs' addresses once.
+    if processes not in _addresses:
         mine = mesh.local_devices[0].client.local_devices()
-        _cards[processes] = hosts.exchange("CUDA set-up", processes, lambda: _introduce(mine))
-    return _cards[processes]
+        _addresses[processes] = hosts.exchange("CUDA set-up", processes, lambda: _introduce(mine))
+    return _addresses[processes]
 
 
 def connect(op: str, mesh: Mesh) -> None:
@@ -113,15 +113,15 @@ def connect(op: str, mesh: Mesh) -> None:
         pairs = [(d, p) for d in mesh.local_devices for p in near if (d.id, p.id) not in _connected]
         if not pairs:
             return
-        cards = _swap_cards(op, mesh, near)
-        mine = cards[jax.process_index()]
-        for process, card in cards.items():
-            if (card["version"], card["seats"]) != (mine["version"], mine["seats"]):
+        addresses = _exchange_addresses(op, mesh, near)
+        mine = addresses[jax.process_index()]
+        for process, theirs in addresses.items():
+            if (theirs["version"], theirs["seats"]) != (mine["version"], mine["seats"]):
                 raise ValueError(
                     f"{op}: process {process} has another version of jaxcoll, "
                     "or used a GPU before jaxcoll.initialize()"
                 )
-        gpus = {id: (Region(*heap), bus) for c in cards.values() for id, heap, bus in c["gpus"]}
+        gpus = {id: (Region(*heap), bus) for c in addresses.values() for id, heap, bus in c["gpus"]}
         for device, peer in pairs:
             heap, bus = gpus[peer.id]
             try:

@@ -9,8 +9,9 @@
 namespace jaxcoll {
 namespace {
 
-// One shot has every rank reduce everything. Two shots divide the work, at the price of a second
-// round, which is dear when ranks take turns on a core. Every rank must choose alike.
+// In one shot every rank reduces everything. In two, each reduces a share and then gathers the
+// rest. That needs a second round, which is slow when ranks take turns on a core. All must choose
+// alike.
 bool wants_two_shots(size_t bytes, int ranks) {
   return ranks > 1 && bytes * (ranks - 1) > (size_t{128} << 10);
 }

@@ -1,8 +1,8 @@
 // All that differs between a GPU and the host threads that stand in for one in tests.
 //
-// The algorithms in this folder take a `Team`, which is one block: it has `lane`, `lanes`, `block`
-// and `blocks`; `sync()`, a barrier; and `all(x)`, a barrier that says whether x holds in all
-// lanes.
+// Device code takes a `Team`, which is one block of threads. A `lane` is one of its threads. It has
+// `lane`, `lanes`, `block` and `blocks`; `sync()`, a barrier; and `all(x)`, a barrier that says
+// whether x holds in all lanes.
 #pragma once
 
 #include <cstdint>

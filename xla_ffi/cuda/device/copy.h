@@ -16,8 +16,8 @@ JAXCOLL_DEVICE inline size_t bits_of(const void* address) {
   return reinterpret_cast<uintptr_t>(address);
 }
 
-// A place maps a position in a stream of bytes to an address. A unit whose size divides `grain()`
-// is aligned there, and lies in one stretch.
+// Each side of a copy is a function from a byte's position to its address. Units whose size divides
+// its `grain()` are aligned and contiguous there.
 struct Flat {
   std::byte* base;
 

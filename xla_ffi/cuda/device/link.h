@@ -1,10 +1,11 @@
-// The protocol under every collective. Block b of a rank talks only to block b of its peers.
+// The protocol of every collective. Block b of a rank talks only to block b of its peers.
 //
-// A round moves one tile each way between two ranks:
+// A rank has an inbox for each peer and block, which holds one tile of data. A ticket is the number
+// of a round, as its owner counts. A round moves one tile each way between two ranks:
 //   1. Each offers its inbox under a new ticket, and says which call it is in.
 //   2. Each takes the other's offer, fills that inbox, and delivers the other's ticket.
 //   3. Each sees its own ticket come back, and empties its inbox.
-// Neither can finish a round before the other has read its offer, so one word for each will do.
+// Neither can finish a round before the other has read its offer, so offers need no queue.
 // Each side counts its own tickets, so a launch that fails halfway leaves nothing to repair.
 #pragma once
 
@@ -87,13 +88,14 @@ constexpr size_t in_tile(size_t bytes, size_t begin, size_t tile) {
 //   sends(peer), receives(peer)     the lengths of the two streams, in bytes
 //   push(peer, begin, bytes, to)    writes one tile of a stream
 //   take(link, begin)               reads one tile from the inboxes
-// and these, for which this is the default.
+// and two that compare a number between the ranks, which this base leaves out:
+//   value(peer), agrees(peer, theirs)
 struct PlainFlow {
   JAXCOLL_DEVICE uint64_t value(int) const { return 0; }
   JAXCOLL_DEVICE bool agrees(int, uint64_t) const { return true; }
 };
 
-// Runs this block's rounds with `peers`, of whom each must count this rank among its own.
+// Runs this block's rounds with `peers`, each of which must have this rank in its own `peers`.
 template <typename Team, typename Flow>
 JAXCOLL_DEVICE bool relay(const Team& team, const Call& call, Mask peers, size_t tile,
                           const Flow& flow) {

@@ -1,7 +1,8 @@
 // Bounded waiting, and how a failure reaches the host and the other devices.
 //
-// Nothing traps, since that would take the context down. Alarms name their launch, so the next
-// launch ignores them and nobody has to clear them.
+// Nothing traps, since that would end the CUDA context. A failing device writes its cause, an
+// `alarm`, to every peer's heap. It names the launch, so later launches ignore it and nobody clears
+// it.
 #pragma once
 
 #include "cuda/device/atomics.h"
@@ -61,7 +62,7 @@ JAXCOLL_DEVICE inline bool has_failed(const Call& call) {
   return load(call.heap().failed) == call.launch;
 }
 
-// Every kernel starts with this: after a failure, operands may be poison and must go nowhere.
+// Every kernel starts with this: after a failure, operands may be garbage and must not be sent.
 template <typename Team>
 JAXCOLL_DEVICE bool may_start(const Team& team, const Call& call) {
   bool ok = true;
@@ -75,14 +76,14 @@ JAXCOLL_DEVICE bool may_start(const Team& team, const Call& call) {
   return team.all(ok);
 }
 
-// Polls until `ready()`, an alarm or the timeout. `late()` gives the cause, less the time.
+// Polls until `ready()`, an alarm or the timeout. `late()` gives the cause of a timeout.
 template <typename Ready, typename Late>
 JAXCOLL_DEVICE bool await(const Call& call, const Ready& ready, const Late& late) {
   constexpr int kPollsBetweenChecks = 64;
   if (ready()) return true;
   const int64_t start = nanoseconds();
   while (true) {
-    // Read first, so that time spent descheduled is followed by another look.
+    // Read before polling, so that a thread that was descheduled polls again before it gives up.
     const bool is_late = nanoseconds() - start > call.timeout;
     JAXCOLL_KEEP_LOOP
     for (int i = 0; i < kPollsBetweenChecks; ++i) {

@@ -6,7 +6,7 @@
 
 namespace jaxcoll::gpu {
 
-// Pieces of an array that may end early, as the shares of an all-reduce do.
+// Pieces of an array that may end early, as when an all-reduce's size does not divide by the ranks.
 struct Share {
   Pieces pieces;
   size_t limit;
@@ -16,6 +16,7 @@ struct Share {
 
 inline Share all_of(const Pieces& pieces) { return {pieces, pieces.bytes()}; }
 
+// Sends each rank in `to` its piece, and receives a piece from each in `from`.
 struct Move {
   size_t tile;
   Share send;

@@ -52,6 +52,7 @@ struct Shift {
   const int32_t* num_rows;  // or null
 };
 
+// Sums the chunks in rank order, and applies the bias, the scale and the cast.
 struct Conclude {
   Chunk own;
   const float* received;  // a chunk for each other rank, in rank order

@@ -31,7 +31,7 @@ JAXCOLL_DEVICE inline BufferEntry* find_buffer(Heap& heap, int32_t id) {
   return nullptr;
 }
 
-// One lane's work: takes the handle, and leaves the route in the heap.
+// One lane's work: takes the handle, and writes the op's destination to the heap.
 JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
   const Access& access = step.access;
   BufferEntry* buffer = find_buffer(call.heap(), access.handle[0]);
@@ -41,9 +41,9 @@ JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
 
   const int peer = *access.peer;
   if (!passes(call, check_peer(peer, call.ranks))) return false;
-  Route& route = call.heap().route;
-  route = {nullptr, buffer->windows[call.seat()], buffer->windows[call.seats[peer]]};
-  if (route.theirs == nullptr) return fail(call, Fault{Fault::kNotInMesh, peer});
+  Destination& destination = call.heap().destination;
+  destination = {nullptr, buffer->windows[call.seat()], buffer->windows[call.seats[peer]]};
+  if (destination.theirs == nullptr) return fail(call, Fault{Fault::kNotInMesh, peer});
   if (step.channel != nullptr && !passes(call, check_channel(*step.channel))) return false;
   if (step.kind == Touch::kFetchAdd && !has(call.atomic_seats, call.seats[peer])) {
     return fail(call, {Why::kNoAtomics, peer});
@@ -52,7 +52,8 @@ JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
   const Rows& rows = step.rows;
   if (rows.offset == nullptr) return true;
   if (!passes(call, check_rows(rows, buffer->bytes))) return false;
-  route.data = reinterpret_cast<std::byte*>(route.theirs + 1) + *rows.offset * rows.row_bytes;
+  destination.data =
+      reinterpret_cast<std::byte*>(destination.theirs + 1) + *rows.offset * rows.row_bytes;
   return true;
 }
 
@@ -65,16 +66,16 @@ JAXCOLL_DEVICE inline void fetch_add(std::byte* element, const Touch& step) {
 }
 
 // A store rather than an addition, so that it also works where peers have no atomics.
-JAXCOLL_DEVICE inline void raise_signal(const Call& call, const Route& route, int peer,
+JAXCOLL_DEVICE inline void raise_signal(const Call& call, const Destination& destination, int peer,
                                         int channel) {
-  release(route.theirs->raised[call.seat()][channel],
-          ++route.mine->sent[call.seats[peer]][channel]);
+  release(destination.theirs->raised[call.seat()][channel],
+          ++destination.mine->sent[call.seats[peer]][channel]);
 }
 
-JAXCOLL_DEVICE inline void take_signal(const Call& call, const Route& route, int peer,
+JAXCOLL_DEVICE inline void take_signal(const Call& call, const Destination& destination, int peer,
                                        int channel) {
-  uint64_t& raised = route.mine->raised[call.seats[peer]][channel];
-  uint64_t& taken = route.mine->taken[call.seats[peer]][channel];
+  uint64_t& raised = destination.mine->raised[call.seats[peer]][channel];
+  uint64_t& taken = destination.mine->taken[call.seats[peer]][channel];
   const uint64_t wanted = taken + 1;
   const auto late = [&] {
     const auto seen = static_cast<int64_t>(load(raised));
@@ -110,20 +111,20 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Touch& ste
     relay(team, call, call.everyone(), call.tile_bytes, BarrierFlow{call, buffer});
     return;
   }
-  const Route route = call.heap().route;
+  const Destination destination = call.heap().destination;
   if ((step.phases & Touch::kCopy) != 0 && (step.kind == Touch::kPut || step.kind == Touch::kGet)) {
     const bool is_put = step.kind == Touch::kPut;
-    copy(of_grid(team), Flat{is_put ? route.data : step.rows.data},
-         Flat{is_put ? step.rows.data : route.data}, step.rows.count * step.rows.row_bytes);
+    copy(of_grid(team), Flat{is_put ? destination.data : step.rows.data},
+         Flat{is_put ? step.rows.data : destination.data}, step.rows.count * step.rows.row_bytes);
     team.sync();  // the signal covers the stores of all lanes
   }
   if ((step.phases & Touch::kConclude) == 0 || team.lane != 0) return;
   if (step.kind == Touch::kFetchAdd) {
-    fetch_add(route.data, step);
+    fetch_add(destination.data, step);
   } else if (step.kind == Touch::kWait) {
-    take_signal(call, route, *step.access.peer, *step.channel);
+    take_signal(call, destination, *step.access.peer, *step.channel);
   } else if (step.channel != nullptr) {
-    raise_signal(call, route, *step.access.peer, *step.channel);
+    raise_signal(call, destination, *step.access.peer, *step.channel);
   }
 }
 

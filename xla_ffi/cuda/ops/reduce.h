@@ -10,6 +10,7 @@
 
 namespace jaxcoll::gpu {
 
+// Sends each rank its piece, and reduces the pieces that arrive.
 struct Fold {
   size_t tile;
   Share send;
@@ -116,7 +117,7 @@ inline void plan_op(const Planner& planner, const Reduce& request) {
     const Tiling tiling(send.pieces.piece_bytes(), call);
     planner.launch(Fold{tiling.tile, send, out, request.type, request.op}, tiling.blocks);
   };
-  // Two shots send 2 / W of what one does, but cost a second kernel.
+  // A reduce-scatter and an all-gather send 2 / ranks of the bytes, but cost a second kernel.
   if (request.send.parts > 1 || call.ranks <= 2 || bytes <= 2 * call.tile_bytes) {
     fold(all_of(request.send), request.out);
     return;

@@ -8,11 +8,13 @@
 
 namespace jaxcoll::gpu {
 
+// Checks that all rows are in range, and that none of the output is written twice.
 struct CheckRows {
   MoveRows rows;
   uint32_t* marks;  // zeroed; one for each row of the output
 };
 
+// Then moves them.
 struct CarryRows {
   size_t tile;
   MoveRows rows;
