@@ -26,7 +26,6 @@ include_directories(xla_ffi)
 find_package(Threads REQUIRED)
 
 add_subdirectory(xla_ffi/kernels)
-target_sources(jaxcoll_kernels PRIVATE xla_ffi/kernels/copy/layout.cc)
 
 file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/cpu/runtime/*.cc xla_ffi/cpu/ops/*.cc)
 add_library(jaxcoll_core STATIC ${core_sources})

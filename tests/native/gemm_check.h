@@ -3,11 +3,12 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <future>
 #include <thread>
 #include <vector>
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/drivers.h"
 #include "kernels_check.h"
 
 namespace jaxcoll::check {
@@ -77,6 +78,7 @@ struct Matrix {
   std::vector<int64_t> inner;
 };
 
+inline const kernels::Path* path = nullptr;  // under test
 inline int team_runs = 0;
 
 inline Team make_team(int size) {
@@ -95,8 +97,8 @@ inline Team make_team(int size) {
 
 inline std::vector<float> multiply(const Matrix& a, const Matrix& b, int team_size) {
   std::vector<float> c(a.count * b.count, NAN);
-  gemm({a.count, b.count, a.depth, a.operand(), b.operand(), !b.k_major, c.data()},
-       make_team(team_size));
+  gemm_on(*path, {a.count, b.count, a.depth, a.operand(), b.operand(), !b.k_major, c.data()},
+          make_team(team_size));
   return c;
 }
 
@@ -210,7 +212,9 @@ inline void test_blocks_and_teams(bool k_major) {
       const Blocks blocks = format.size() == 1 ? Blocks{1, m % 3 ? 32 : 96} : kUnscaled;
       const int before = team_runs;
       check_product("blocks", {format, m, k, false, blocks}, {format, n, k, k_major, blocks});
-      require(team_runs > before, "a large problem did not use the team");
+      // AMX is done with these before another thread could start.
+      require(team_runs > before || path->name == std::string("amx"),
+              "a large problem did not use the team");
     }
   }
   check_product("a large team", {kE4M3, 200, 400, false, kPerRow},
@@ -219,6 +223,77 @@ inline void test_blocks_and_teams(bool k_major) {
   check_product("a small problem", {kE4M3, 8, 64, false, kPerRow},
                 {kE4M3, 256, 64, k_major, kPerRow});
   require(team_runs == before, "a small problem used the team");
+}
+
+// Large enough for AMX to share, and past the edges of its blocks.
+inline void test_large_tiles(bool k_major) {
+  constexpr int64_t kShapes[][3] = {
+      {5, 4203, 259}, {33, 707, 707}, {64, 131, 2115}, {71, 531, 1091}};
+  for (const auto& [m, k, n] : kShapes) {
+    const int before = team_runs;
+    check_product("large tiles", {kE4M3, m, k, false, {1, 128}},
+                  {kE4M3, n, k, k_major, {128, 128}});
+    require(team_runs > before, "a large problem did not use the team");
+  }
+  check_product("large tiles", {kF32, 67, 291, false, kUnscaled},
+                {kS8, 131, 291, k_major, {1, 48}});
+  check_product("large tiles", {kS8, 67, 531, false, kPerRow},
+                {kF32, 331, 531, k_major, kUnscaled});
+  // Every count of 16-row tiles, with stretches that are not whole steps.
+  for (const int64_t m : {5, 16, 17, 32, 33, 48, 49, 64, 65}) {
+    for (const Format& a : {kE5M2, kF16, kF32}) {
+      const Blocks blocks = {2, pick(std::array<int64_t, 5>{17, 32, 50, 64, 97})};
+      check_product("tile edges", {a, m, 211, false, blocks}, {kE4M3, 83, 211, k_major, blocks});
+    }
+  }
+}
+
+// AMX splits f32 and f16 into bf16, some of which are zero. Products with one element show every
+// bit, and zero times infinity would show as NaN.
+inline void test_wide_operands(bool k_major) {
+  constexpr uint32_t kBf16One = 0x3f80, kBf16Infinity = 0x7f80;
+  for (const Format& wide : {kF32, kF16}) {
+    const uint32_t one = wide.bias() << wide.mantissa_bits;
+    const uint32_t infinity = (2 * wide.bias() + 1) << wide.mantissa_bits;
+    for (const int64_t m : {9, 40, 70}) {
+      for (const bool is_left : {true, false}) {
+        Matrix x(wide, is_left ? m : 40, 40, !is_left && k_major, kUnscaled);
+        Matrix unit(kBF16, is_left ? 40 : m, 40, is_left && k_major, kUnscaled);
+        std::ranges::fill(unit.data, std::byte{0});
+        for (int64_t i = 0; i < unit.count; ++i) unit.set(i, i % 40, kBf16One);
+        const Matrix& a = is_left ? x : unit;
+        const Matrix& b = is_left ? unit : x;
+        const std::vector<float> c = multiply(a, b, 1);
+        for (int64_t i = 0; i < m; ++i) {
+          for (int64_t j = 0; j < 40; ++j) {
+            const size_t at = is_left ? x.index(i, j) : x.index(j, i % 40);
+            require(c[i * 40 + j] == wide.at(x.data.data(), at), "a wide operand lost bits");
+          }
+        }
+        x.set(1, 2, infinity);
+        x.set(2, 3, infinity | 1);  // a NaN, though its first part alone is not
+        check_product("a wide infinity", a, b);
+        x.set(0, 0, one);
+        unit.set(0, 0, kBf16Infinity);
+        check_product("a narrow infinity", a, b);
+      }
+    }
+  }
+}
+
+// Sums of a wide operand would leave f32's range before their scale brings them back.
+inline void test_extreme_elements(bool k_major) {
+  for (const auto& [element, scale] : {std::pair{1e38f, 1e-30f}, {2e-38f, 1e30f}, {1e-30f, 0.5f}}) {
+    for (const int64_t m : kRowCounts) {
+      for (const bool is_left : {true, false}) {
+        Matrix wide(kF32, is_left ? m : 70, 48, !is_left && k_major, kUnscaled);
+        Matrix narrow(kE4M3, is_left ? 70 : m, 48, is_left && k_major, kPerRow);
+        for (int64_t i = 0; i < wide.count * 48; ++i) put(wide.data.data(), i, element);
+        std::ranges::fill(narrow.scales, scale);
+        check_product("extreme elements", is_left ? wide : narrow, is_left ? narrow : wide);
+      }
+    }
+  }
 }
 
 // Each row or column holds one code among zeros, so any error in it shows, as does a stray NaN.
@@ -237,7 +312,6 @@ inline void test_all_codes(bool k_major) {
         check_product("codes of b", {kF32, m, k, false, kPerRow},
                       all_codes(format, 0, 259, k, k_major));
       }
-      // With AVX-512, only a scaled `a` of 8 bits reaches the loops over words.
       check_product("codes of b", {kE4M3, m, 37, false, kPerRow},
                     all_codes(format, 0, 259, 37, k_major));
     }
@@ -307,14 +381,15 @@ inline void test_ends_of_memory(bool k_major) {
       const Matrix b(format, 67, 259, k_major, kUnscaled);
       const std::vector<float> wanted = multiply(a, b, 1);
       auto* const c = static_cast<float*>(place(0, std::vector<float>(wanted.size(), NAN)));
-      gemm({m,
-            b.count,
-            a.depth,
-            {place(1, a.data), format.type, {}},
-            {place(2, b.data), format.type, {}},
-            !k_major,
-            c},
-           {});
+      gemm_on(*path,
+              {m,
+               b.count,
+               a.depth,
+               {place(1, a.data), format.type, {}},
+               {place(2, b.data), format.type, {}},
+               !k_major,
+               c},
+              {});
       require(std::equal(wanted.begin(), wanted.end(), c), "a product depends on its addresses");
     }
   }
@@ -329,6 +404,9 @@ inline void test_gemm() {
     test_types_and_sizes(k_major);
     test_scale_maps(k_major);
     test_blocks_and_teams(k_major);
+    test_large_tiles(k_major);
+    test_wide_operands(k_major);
+    test_extreme_elements(k_major);
     test_all_codes(k_major);
     test_extreme_scales(k_major);
     test_ends_of_memory(k_major);

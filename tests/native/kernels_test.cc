@@ -1,12 +1,15 @@
-// Checks the compute kernels, on every vector path that the CPU has, against scalar references.
+// Checks the compute kernels against scalar references. The arguments name vector paths, and none
+// means all. A path that the CPU lacks runs on a twin of its instructions, as does "twin-NAME".
 #include <cstdio>
 #include <exception>
 #include <string>
 
 #include "gemm_check.h"
-#include "kernels/paths.h"
 #include "kernels_check.h"
+#include "plan_check.h"
 #include "reduce_check.h"
+#include "twin/kernels/gemm/isa/amx/instructions.h"
+#include "twin/paths.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -25,27 +28,43 @@ void flush_subnormals() {
 #endif
 }
 
+void test_path(const jaxcoll::kernels::Path& path, bool on_twin) {
+  using namespace jaxcoll;
+  check::require(set_vector_path(path.name) == path.is_usable, "the wrong paths are accepted");
+  const kernels::Path tested = on_twin ? twin_of(path) : path;
+  check::path = &tested;
+  if (!on_twin) {
+    check::require(vector_path() == path.name, "the vector path did not change");
+    check::test_reduce();
+  }
+  check::test_plans();
+  check::test_gemm();
+  check::require(!kernels::are_tiles_configured(), "the tiles were not released");
+  check::path = nullptr;
+}
+
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
   using namespace jaxcoll;
   flush_subnormals();
+  std::string name;
   try {
     check::require(!set_vector_path("mmx"), "an unknown vector path was accepted");
-    check::require(set_vector_path("portable"), "the portable path was refused");
-    for (const char* path : {"portable", "avx2", "avx512", "avx512bf16"}) {
-      if (!set_vector_path(path)) {
-        std::printf("%s: not available\n", path);
-        continue;
-      }
-      check::require(vector_path() == path, "the vector path did not change");
-      check::test_reduce();
-      check::test_gemm();
-      std::printf("%s: ok\n", path);
+    std::vector<std::string> names(arguments + 1, arguments + count);
+    for (const kernels::Path& path : kernels::all_paths()) {
+      if (count == 1) names.emplace_back(path.name);
+    }
+    for (const std::string& given : names) {
+      name = given.starts_with("twin-") ? given.substr(5) : given;
+      const auto path = std::ranges::find(kernels::all_paths(), name, &kernels::Path::name);
+      check::require(path != kernels::all_paths().end(), "this build has no such path");
+      const bool on_twin = name != given || !path->is_usable;
+      test_path(*path, on_twin);
+      std::printf("%s: ok%s\n", path->name, on_twin ? ", on a twin" : "");
     }
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "FAILED on the %s path: %s\n", std::string(vector_path()).c_str(),
-                 error.what());
+    std::fprintf(stderr, "FAILED on the %s path: %s\n", name.c_str(), error.what());
     return 1;
   }
   return 0;

@@ -27,7 +27,8 @@ enum class DType : uint8_t {
   kC128,
 };
 
-constexpr size_t size_of(DType type) {
+// Always inlined, for the reason in basics.h.
+[[gnu::always_inline]] constexpr size_t size_of(DType type) {
   switch (type) {
     case DType::kS16:
     case DType::kU16:

@@ -3,64 +3,107 @@
 #include <algorithm>
 #include <atomic>
 
-#include "kernels/words.h"
-
 #ifdef JAXCOLL_X86
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
+
+// Each build of the loops defines these in a namespace of its own.
+#define JAXCOLL_DECLARE_BUILD(name)  \
+  namespace jaxcoll::kernels::name { \
+  extern const Isa kIsa;             \
+  extern const ReduceLoops kReduce;  \
+  }
+JAXCOLL_DECLARE_BUILD(portable)
+JAXCOLL_DECLARE_BUILD(avx2)
+JAXCOLL_DECLARE_BUILD(avx512)
+JAXCOLL_DECLARE_BUILD(avx512bf16)
+JAXCOLL_DECLARE_BUILD(amx)
 
 namespace jaxcoll {
+namespace kernels {
 namespace {
 
-using kernels::Isa;
-
-std::vector<Isa> detect() {
-  using namespace kernels;
-  std::vector<Isa> found = {{"portable", &portable::kPath}};
 #ifdef JAXCOLL_X86
-  // The builtin also checks that the OS saves the registers, but older clangs lack its "f16c".
-  __builtin_cpu_init();
+// The builtin also checks that the OS saves the registers, but older clangs lack its "f16c".
+bool has_avx2() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.insert(found.begin(), {"avx2", &avx2::kPath});
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl")) return found;
-  found.insert(found.begin(), {"avx512", &avx2::kPath, &avx512::kLoops});
-  if (!__builtin_cpu_supports("avx512bf16") || !__builtin_cpu_supports("avx512vbmi")) return found;
-  // Intel's cores multiply pairs of bf16 more slowly than twice as many f32.
-  found.insert(found.begin() + (__builtin_cpu_is("amd") ? 0 : 1),
-               {"avx512bf16", &avx2::kPath, &avx512::kLoops, &avx512bf16::kLoops});
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) &&
+         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+}
+
+bool has_byte_permutes() { return has_avx512() && __builtin_cpu_supports("avx512vbmi"); }
+
+bool has_avx512bf16() { return has_byte_permutes() && __builtin_cpu_supports("avx512bf16"); }
+
+// Linux must permit the tiles, for the whole process. It refuses before 5.16, in some sandboxes,
+// and if a thread's signal stack has no room for them.
+bool has_amx() {
+  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_byte_permutes() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBf16AndTiles) == kBf16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 #endif
-  return found;
+
+std::vector<Path> list_paths() {
+  const Path everywhere = {"portable", true, {&portable::kIsa}, &portable::kReduce};
+#ifdef JAXCOLL_X86
+  __builtin_cpu_init();
+  const ReduceLoops* const reduce = &avx2::kReduce;
+  std::vector<Path> paths = {
+      {"amx", has_amx(), {&amx::kIsa, &avx512::kIsa, &avx2::kIsa}, reduce},
+      {"avx512bf16", has_avx512bf16(), {&avx512bf16::kIsa, &avx512::kIsa, &avx2::kIsa}, reduce},
+      {"avx512", has_avx512(), {&avx512::kIsa, &avx2::kIsa}, reduce},
+      {"avx2", has_avx2(), {&avx2::kIsa}, reduce},
+      everywhere,
+  };
+  // Intel's cores multiply pairs of bf16 more slowly than twice as many f32.
+  if (!__builtin_cpu_is("amd")) std::swap(paths[1], paths[2]);
+  return paths;
+#else
+  return {everywhere};
+#endif
 }
 
-// Never freed, since work may be in flight at exit.
-const std::vector<Isa>& available() {
-  static const auto* const kAll = new std::vector<Isa>(detect());
-  return *kAll;
-}
-
-std::atomic<const Isa*>& selected() {
-  static std::atomic<const Isa*> isa = available().data();
-  return isa;
+std::atomic<const Path*>& selected() {
+  static std::atomic<const Path*> path = &*std::ranges::find_if(all_paths(), &Path::is_usable);
+  return path;
 }
 
 }  // namespace
 
-const Isa& kernels::current_isa() { return *selected().load(std::memory_order_acquire); }
+// Never freed, since work may be in flight at exit.
+const std::vector<Path>& all_paths() {
+  static const auto* const kAll = new std::vector<Path>(list_paths());
+  return *kAll;
+}
+
+const Path& current_path() { return *selected().load(std::memory_order_acquire); }
+
+}  // namespace kernels
 
 std::vector<std::string_view> vector_paths() {
   std::vector<std::string_view> names;
-  for (const Isa& isa : available()) names.emplace_back(isa.name);
+  for (const kernels::Path& path : kernels::all_paths()) {
+    if (path.is_usable) names.emplace_back(path.name);
+  }
   return names;
 }
 
-std::string_view vector_path() { return kernels::current_isa().name; }
+std::string_view vector_path() { return kernels::current_path().name; }
 
 bool set_vector_path(std::string_view name) {
-  const auto isa = std::ranges::find(available(), name, &Isa::name);
-  if (isa == available().end()) return false;
-  selected().store(&*isa, std::memory_order_release);
+  const auto path = std::ranges::find(kernels::all_paths(), name, &kernels::Path::name);
+  if (path == kernels::all_paths().end() || !path->is_usable) return false;
+  kernels::selected().store(&*path, std::memory_order_release);
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Which build of the kernels runs.
+// Which builds of the inner loops run.
 #pragma once
 
 #include <string_view>
@@ -6,7 +6,7 @@
 
 namespace jaxcoll {
 
-// Those of "avx512bf16", "avx512", "avx2" and "portable" that the CPU has, fastest first.
+// The names of the paths that this CPU has, fastest first.
 std::vector<std::string_view> vector_paths();
 
 // Starts as the fastest.
@@ -15,4 +15,22 @@ std::string_view vector_path();
 // False, with nothing changed, if `name` is not among vector_paths().
 bool set_vector_path(std::string_view name);
 
+namespace kernels {
+
+struct Isa;
+struct ReduceLoops;
+
+struct Path {
+  const char* name;
+  bool is_usable;
+  std::vector<const Isa*> isas;  // for the GEMM, in order of preference
+  const ReduceLoops* reduce;
+};
+
+// Those of this build, fastest first.
+const std::vector<Path>& all_paths();
+
+const Path& current_path();
+
+}  // namespace kernels
 }  // namespace jaxcoll

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/gemm_common.h"
-#include "kernels/words.h"
+#include "kernels/gemm/drivers.h"
 
 namespace jaxcoll {
 
@@ -13,19 +12,17 @@ bool is_gemm_operand(DType type) {
 }
 
 void gemm(const Gemm& problem, const Team& team) {
+  kernels::gemm_on(kernels::current_path(), problem, team);
+}
+
+void kernels::gemm_on(const Path& path, const Gemm& problem, const Team& team) {
   if (problem.m == 0 || problem.n == 0) return;
   if (problem.k == 0) {
     std::fill_n(problem.c, problem.m * problem.n, 0.0f);
     return;
   }
-  const kernels::Isa& isa = kernels::current_isa();
-  for (const kernels::WordLoops* loops : {isa.pairs, isa.singles}) {
-    if (!loops || !loops->decoder(problem.a.type) || !loops->decoder(problem.b.type)) continue;
-    if (kernels::gemm_word_dots(*loops, problem, team)) return;
-    if (kernels::gemm_words(*loops, problem, team)) return;
-  }
-  const kernels::Path& path = *isa.path;
-  if (!kernels::gemm_streamed(path, problem, team)) kernels::gemm_packed(path, problem, team);
+  const Plan plan(path, problem);
+  (plan.kernel().driver == Driver::kStreamed ? run_streamed : run_blocked)(plan, team);
 }
 
 }  // namespace jaxcoll

@@ -1,4 +1,4 @@
-// The one GEMM under all fused ops: operands are decoded and scaled on the way in.
+// The one GEMM under all fused ops.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,9 @@ struct Team {
 
 bool is_gemm_operand(DType type);
 
-// c = (a * a.scale) @ (b * b.scale) in f32. The bits do not depend on the team's size.
+// c = (a * a.scale) @ (b * b.scale), with sums in f32. A scale multiplies either its elements or
+// the sums of their products, which differ only in rounding. The bits depend on the problem and
+// the vector path, and not on the team's size.
 void gemm(const Gemm& problem, const Team& team);
 
 }  // namespace jaxcoll

@@ -1,6 +1,7 @@
 #include "kernels/reduce/reduce.h"
 
-#include "kernels/path.h"
+#include "kernels/paths.h"
+#include "kernels/reduce/loops.h"
 
 namespace jaxcoll {
 
@@ -26,7 +27,7 @@ void reduce(DType type, ReduceOp op, Parts parts, size_t count, std::byte* out) 
     type = type == DType::kC64 ? DType::kF32 : DType::kF64;
     count *= 2;
   }
-  kernels::current_isa().path->reduce({parts.data(), parts.size(), count, out}, type, op);
+  kernels::current_path().reduce->reduce({parts.data(), parts.size(), count, out}, type, op);
 }
 
 bool can_finish(DType type) {
@@ -36,8 +37,8 @@ bool can_finish(DType type) {
 
 void finish(const Finish& how, Parts parts, size_t count, std::byte* out) {
   if (count == 0) return;
-  kernels::current_isa().path->finish({parts.data(), parts.size(), count, out}, how.type,
-                                      how.divisor, how.bias, how.scale);
+  kernels::current_path().reduce->finish({parts.data(), parts.size(), count, out}, how.type,
+                                         how.divisor, how.bias, how.scale);
 }
 
 }  // namespace jaxcoll

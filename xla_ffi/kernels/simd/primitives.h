@@ -1,7 +1,7 @@
-// The primitives of the path that is being compiled.
+// The primitives of the instruction set that is being compiled.
 #pragma once
 
-#ifdef JAXCOLL_AVX2
+#if JAXCOLL_VECTOR_BYTES == 32
 #include "kernels/simd/avx2.h"
 #else
 #include "kernels/simd/portable.h"

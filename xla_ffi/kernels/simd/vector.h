@@ -1,40 +1,26 @@
 // The vector types that the inner loops are written over.
 //
-// Everything in this folder is compiled once for each path, into that path's namespace. It must
-// call no inline function or template from outside, the standard library's included: the linker
-// keeps one copy of each, and might hand the AVX2 one to a CPU without AVX2.
+// Whatever includes this is compiled once for each instruction set, into the namespace JAXCOLL_ISA.
+// basics.h says what such code may call.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/path.h"
-
-#if defined(JAXCOLL_AVX512BF16)
-#define JAXCOLL_PATH avx512bf16
-#define JAXCOLL_VECTOR_BYTES 64
-#elif defined(JAXCOLL_AVX512)
-#define JAXCOLL_PATH avx512
-#define JAXCOLL_VECTOR_BYTES 64
-#elif defined(JAXCOLL_AVX2)
-#define JAXCOLL_PATH avx2
-#define JAXCOLL_VECTOR_BYTES 32
-#else
-#define JAXCOLL_PATH portable
-#define JAXCOLL_VECTOR_BYTES 16
-#endif
+#include "kernels/basics.h"
+#include "kernels/dtype.h"
 
 // Arrays of vectors stay in registers only if all that touches them is inlined and unrolled.
-// Instrumenting so many copies would take GCC's sanitizers minutes.
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// Compiling so many copies would take minutes with GCC's sanitizers, or with the tests' twins.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(JAXCOLL_TWIN)
 #define JAXCOLL_INLINE inline
 #define JAXCOLL_UNROLL _Pragma("GCC unroll 1")
 #else
-#define JAXCOLL_INLINE [[gnu::always_inline]] inline
+#define JAXCOLL_INLINE JAXCOLL_ALWAYS_INLINE
 #define JAXCOLL_UNROLL _Pragma("GCC unroll 16")
 #endif
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kVectorBytes = JAXCOLL_VECTOR_BYTES;
 inline constexpr int64_t kLanes = kVectorBytes / 4;
@@ -56,10 +42,6 @@ inline constexpr int64_t kSize = size_of(kType);
 
 template <DType kType>
 inline constexpr bool kIsFp8 = kType == DType::kF8E4M3FN || kType == DType::kF8E5M2;
-
-// What compact panels hold.
-template <DType kType>
-inline constexpr DType kCompact = size_of(kType) == 1 ? DType::kF16 : kType;
 
 // Moved into an f16's fields, an e4m3fn code has the wrong exponent bias.
 template <DType kType>
@@ -101,8 +83,6 @@ JAXCOLL_INLINE S32 lane_numbers() {
   static_assert(sizeof kNumbers >= sizeof(S32));
   return load<S32>(kNumbers);
 }
-
-JAXCOLL_INLINE int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
 
 // Takes an integer because the address may lie outside every object. kCache is the level.
 template <int kCache = 1>
@@ -147,4 +127,4 @@ JAXCOLL_INLINE U32 round_to_code(F32 x) {
   return U32((bits < kSmallestNormal ? subnormal : normal) | nan) | sign;
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

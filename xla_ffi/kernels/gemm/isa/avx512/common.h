@@ -1,22 +1,19 @@
-// What both kinds of word share. As in simd/, nothing in this folder may call an inline function
-// or template from outside.
+// The AVX-512 loops multiply 32-bit words of unscaled operands. In one build a word is an f32. In
+// the other it is a pair of bf16, neighbours along K, of which one instruction adds both products
+// to an f32. This is what both share, with each other and with AMX.
 #pragma once
 
-// GCC 12 warns about the operands that its own intrinsics leave undefined.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "kernels/gemm/isa/avx512/instructions.h"
+#include "kernels/gemm/isa/support.h"
 
-#include "kernels/simd/vector.h"
-#include "kernels/words.h"
-
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 using Words = __m512i;
+
+// A panel is this many columns of `b`, by step along K and then by column.
+inline constexpr int64_t kWordColumns = 64;
+// Decoders may write on to the next multiple of this depth.
+inline constexpr int64_t kWordDepthUnit = 64;
 
 inline constexpr int kPanelVectors = kWordColumns / kLanes;
 
@@ -47,29 +44,19 @@ consteval Table<T, kCount> make_table(Rule rule) {
   return table;
 }
 
-// Keeps a Prefetch in registers while a loop issues it.
-class Fetcher {
- public:
-  JAXCOLL_INLINE explicit Fetcher(const Prefetch& ahead)
-      : base_(ahead.base),
-        lines_(ahead.lines),
-        next_(ahead.offsets),
-        end_(ahead.offsets + ahead.count) {}
-
-  JAXCOLL_INLINE void step() {
-    if (next_ != end_) prefetch_lines<2>(base_ + *next_++, lines_);
+// Each round of zips rotates the bits of a lane's index by one, until the vector's are the lowest.
+JAXCOLL_INLINE void transpose(Words (&x)[kLanes]) {
+  static constexpr auto kZip = make_table<uint32_t, 32>([](int i) { return i % 2 * 16 + i / 2; });
+  JAXCOLL_UNROLL
+  for (int round = 0; round < 4; ++round) {
+    Words y[kLanes];
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      y[i] = _mm512_permutex2var_epi32(x[i / 2], kZip.vector(i % 2), x[i / 2 + kLanes / 2]);
+    }
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kLanes; ++i) x[i] = y[i];
   }
+}
 
-  JAXCOLL_INLINE void leave_rest(Prefetch& ahead) const {
-    ahead.offsets = next_;
-    ahead.count = end_ - next_;
-  }
-
- private:
-  const uintptr_t base_;
-  const int64_t lines_;
-  const int64_t* next_;
-  const int64_t* const end_;
-};
-
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

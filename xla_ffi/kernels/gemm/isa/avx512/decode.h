@@ -3,8 +3,18 @@
 
 #include "kernels/gemm/isa/avx512/primitives.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
 
+// Up to kWordColumns columns of `b`, and the panel to decode them to.
+struct WordPanel {
+  const std::byte* in;
+  int64_t stride;  // of the rows as stored, in bytes
+  int64_t depth;
+  int64_t columns;
+  uint32_t* out;
+};
+
+// An odd depth ends in half a word, whose other half is zero.
 template <DType kType>
 void decode_row(const std::byte* in, int64_t depth, uint32_t* out) {
   for (int64_t k = 0; k < depth; k += kWordDepthUnit) {
@@ -18,27 +28,12 @@ void decode_row(const std::byte* in, int64_t depth, uint32_t* out) {
   }
 }
 
-// Each round of zips rotates the bits of a lane's index by one, until the vector's are the lowest.
-JAXCOLL_INLINE void transpose(Words (&x)[kLanes]) {
-  static constexpr auto kZip = make_table<uint32_t, 32>([](int i) { return i % 2 * 16 + i / 2; });
-  JAXCOLL_UNROLL
-  for (int round = 0; round < 4; ++round) {
-    Words y[kLanes];
-    JAXCOLL_UNROLL
-    for (int i = 0; i < kLanes; ++i) {
-      y[i] = _mm512_permutex2var_epi32(x[i / 2], kZip.vector(i % 2), x[i / 2 + kLanes / 2]);
-    }
-    JAXCOLL_UNROLL
-    for (int i = 0; i < kLanes; ++i) x[i] = y[i];
-  }
-}
-
 // Transposing before decoding moves up to four times fewer bytes. Spare columns repeat the last.
 template <DType kType>
 void decode_transposed_panel(const WordPanel& work, Prefetch& ahead) {
   const WordPanel p = work;  // a copy cannot alias the stores
   const int64_t length = p.depth * kSize<kType>;
-  Fetcher fetcher(ahead);
+  Fetcher<2> fetcher(ahead);
   for (int64_t first = 0; first < kWordColumns; first += kLanes) {
     uint32_t* out = p.out + first;
     for (int64_t at = 0; at < length; at += kVectorBytes) {
@@ -62,4 +57,4 @@ void decode_transposed_panel(const WordPanel& work, Prefetch& ahead) {
   fetcher.leave_rest(ahead);
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -3,7 +3,25 @@
 
 #include "kernels/gemm/isa/avx512/primitives.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+inline constexpr int64_t kMaxWordDotRows = 8;
+
+// c = a @ b.T, where each stretch starts at a multiple of kWordDepthUnit.
+struct WordDots {
+  const uint32_t* a;
+  int64_t a_stride;
+  int64_t rows;
+  const std::byte* b;
+  int64_t b_stride;  // in bytes
+  int64_t columns;
+  Stretches stretches;
+  const float* row_factors;  // by stretch and row
+  const float* scales;
+  const int64_t* outer;  // as in Scale
+  float* c;
+  int64_t c_stride;
+};
 
 // Computes the dot products of kRows rows with a few columns at a time.
 template <DType kType, int kRows>
@@ -53,18 +71,19 @@ class WordDotGroups {
     Sums totals;
     clear(totals);
     int64_t k = 0;
-    for (int64_t r = 0; r < d.run_count; ++r) {
-      const Run run = d.runs[r];
+    for (int64_t r = 0; r < d.stretches.count; ++r) {
+      const int64_t end = d.stretches.first[r].depth.end;
+      const int64_t inner = d.stretches.first[r].b_inner;
       Sums sums;
       clear(sums);
-      for (; k + kWordDepthUnit <= run.end; k += kWordDepthUnit) step(d, from, k, ~0ULL, sums);
-      if (k < run.end) step(d, from, k, first_bits(run.end - k), sums);
+      for (; k + kWordDepthUnit <= end; k += kWordDepthUnit) step(d, from, k, ~0ULL, sums);
+      if (k < end) step(d, from, k, first_bits(end - k), sums);
       JAXCOLL_UNROLL
       for (int j = 0; j < kColumns; ++j) {
         JAXCOLL_UNROLL
         for (int i = 0; i < kRows; ++i) {
           totals[j][i] = _mm512_fmadd_ps(sums[j][i] * d.row_factors[r * d.rows + i],
-                                         splat(scales[j][run.inner]), totals[j][i]);
+                                         splat(scales[j][inner]), totals[j][i]);
         }
       }
     }
@@ -99,4 +118,4 @@ void multiply_dots(const WordDots& work) {
   }
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

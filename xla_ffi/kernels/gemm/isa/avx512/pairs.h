@@ -6,19 +6,16 @@
 
 #include "kernels/gemm/isa/avx512/common.h"
 
-namespace jaxcoll::kernels::avx512bf16 {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kPerWord = 2;
 
-template <DType kType>
-inline constexpr bool kHolds = kSize<kType> == 1 || kType == DType::kBF16;
+constexpr bool holds(DType type) { return size_of(type) == 1 || type == DType::kBF16; }
 
 template <DType kType>
 inline constexpr int kExpansion = 2 / kSize<kType>;
 
-JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) {
-  asm volatile("vdpbf16ps %1, %2, %0" : "+v"(sum) : "v"(x), "v"(y));
-}
+JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) { add_products_of_pairs(sum, x, y); }
 
 // The bf16 of a code below 128.
 template <DType kType>
@@ -78,18 +75,24 @@ JAXCOLL_INLINE void decode_along(const std::byte* in, uint64_t mask, Words (&out
   }
 }
 
+// Pairs each of 64 bf16 with the one below it.
+JAXCOLL_INLINE void zip_rows(const Words (&x)[2], const Words (&y)[2],
+                             Words (&out)[kPanelVectors]) {
+  static constexpr auto kZip = make_table<uint16_t, 64>([](int i) { return i % 2 * 32 + i / 2; });
+  JAXCOLL_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    out[v] = _mm512_permutex2var_epi16(x[v / 2], kZip.vector(v % 2), y[v / 2]);
+  }
+}
+
 template <DType kType>
 JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t stride, const uint64_t (&masks)[2],
                                   Words (&out)[kPanelVectors]) {
   if constexpr (kType == DType::kBF16) {
-    static constexpr auto kZip = make_table<uint16_t, 64>([](int i) { return i % 2 * 32 + i / 2; });
     Words x[2], y[2];
     decode_along<kType>(in, masks[0], x);
     decode_along<kType>(in + stride, masks[1], y);
-    JAXCOLL_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      out[v] = _mm512_permutex2var_epi16(x[v / 2], kZip.vector(v % 2), y[v / 2]);
-    }
+    zip_rows(x, y, out);
   } else {
     static constexpr auto kZip = make_table<uint8_t, 128>(
         [](int i) { return i % 2 * 64 + i / 64 * 32 + destination(i % 64) / 2; });
@@ -111,4 +114,4 @@ JAXCOLL_INLINE void decode_lanes(Words raw, Words (&out)[kExpansion<kType>]) {
   }
 }
 
-}  // namespace jaxcoll::kernels::avx512bf16
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

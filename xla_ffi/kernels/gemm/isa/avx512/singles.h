@@ -3,21 +3,18 @@
 
 #include "kernels/gemm/isa/avx512/common.h"
 
-namespace jaxcoll::kernels::avx512 {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kPerWord = 1;
 
-template <DType kType>
-inline constexpr bool kHolds = true;
+// Whether words hold every value of a type.
+constexpr bool holds(DType /*type*/) { return true; }
 
 // How many vectors of words 64 bytes of a type make.
 template <DType kType>
 inline constexpr int kExpansion = 4 / kSize<kType>;
 
-JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) {
-  // As an intrinsic, GCC moves the sums between registers until it has to spill.
-  asm volatile("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(x), "v"(y));
-}
+JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) { add_products(sum, x, y); }
 
 // From 16-bit lanes, which hold an fp8 code with its sign extended, or an f16. e4m3_halves in
 // simd/avx2.h explains the carry.
@@ -81,4 +78,4 @@ JAXCOLL_INLINE void decode_lanes(Words raw, Words (&out)[kExpansion<kType>]) {
   }
 }
 
-}  // namespace jaxcoll::kernels::avx512
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,10 +1,26 @@
-// The multiply loops over words. They compute an element in the same order wherever in a tile it
-// falls, so results do not depend on how the work is split.
+// The multiply loops over panels of words. `ahead` loses the lines that a loop has fetched.
 #pragma once
 
-#include "kernels/gemm/isa/avx512/primitives.h"
+#include "kernels/gemm/isa/avx512/decode.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+inline constexpr int64_t kTileRows = 6;
+
+// c (+)= row_factors * (a @ panel) * column_factors
+struct WordProduct {
+  const uint32_t* a;
+  int64_t a_stride;
+  int64_t rows;
+  const uint32_t* panel;
+  int64_t steps;
+  int64_t columns;
+  const float* row_factors;
+  const float* column_factors;  // kWordColumns of them
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+};
 
 // The sums of a few rows with a panel, in registers.
 template <int kRows>
@@ -64,7 +80,7 @@ class Tile {
 template <int kRows>
 void multiply_tile(const WordProduct& p, int64_t first, Prefetch& ahead) {
   Tile<kRows> tile(p, first);
-  Fetcher fetcher(ahead);
+  Fetcher<2> fetcher(ahead);
   const uint32_t* panel = p.panel;
   for (int64_t step = 0, steps = p.steps; step < steps; ++step, panel += kWordColumns) {
     fetcher.step();
@@ -86,8 +102,6 @@ inline void multiply_from(const WordProduct& work, int64_t first, Prefetch& ahea
   }
 }
 
-inline void multiply(const WordProduct& work, Prefetch& ahead) { multiply_from(work, 0, ahead); }
-
 // A tile that leaves enough registers for decoding has at most this many rows.
 inline constexpr int kDecodingRows = 4;
 
@@ -105,7 +119,7 @@ template <DType kType, int kRows, bool kIsLast>
 void multiply_decoding_tile(const WordProduct& p, const WordPanel& weight, Prefetch& ahead) {
   WordPanel w = weight;
   Tile<kRows> tile(p, 0);
-  Fetcher fetcher(ahead);
+  Fetcher<2> fetcher(ahead);
   const uint64_t mask = first_bits(w.columns);
   const int64_t whole = w.depth / kPerWord;
   Words b[kPanelVectors];
@@ -123,6 +137,7 @@ void multiply_decoding_tile(const WordProduct& p, const WordPanel& weight, Prefe
   tile.finish(p, 0);
 }
 
+// For a (k, n) weight: fills the panel while it multiplies the first rows.
 template <DType kType>
 void multiply_decoding(const WordProduct& work, const WordPanel& b, Prefetch& ahead) {
   static constexpr decltype(&multiply_decoding<kType>) kByRows[kDecodingRows + 1] = {
@@ -133,4 +148,4 @@ void multiply_decoding(const WordProduct& work, const WordPanel& b, Prefetch& ah
   multiply_from(work, kDecodingRows, ahead);
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

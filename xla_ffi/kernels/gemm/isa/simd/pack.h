@@ -1,10 +1,29 @@
-// Decodes and scales operands into f32 scratch.
+// Decodes operands into scratch. A panel is kPanel columns of `b`, row after row.
 #pragma once
 
-#include "kernels/path.h"
+#include "kernels/gemm/isa/support.h"
 #include "kernels/simd/primitives.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+inline constexpr int64_t kTileRows = 6;
+// A tile's rows of `a` take turns in steps of this many elements. That makes them one stream, at
+// offsets short enough for the instruction cache.
+inline constexpr int64_t kTileStep = 8;
+
+// What compact panels hold. They are unscaled, and an 8-bit type is kHalfGain too small in them.
+template <DType kType>
+inline constexpr DType kCompact = size_of(kType) == 1 ? DType::kF16 : kType;
+
+// `depth` rows of `count` adjacent panels, and where to decode them to. Strides are in bytes.
+struct Panels {
+  const std::byte* in;
+  int64_t row_stride;
+  int64_t depth;
+  int64_t count;
+  std::byte* out;
+  int64_t panel_stride;
+};
 
 // The gain is a multiplication of its own because a large scale times the gain would overflow.
 template <DType kType>
@@ -15,24 +34,46 @@ JAXCOLL_INLINE void decode_scaled(const std::byte* in, F32 low, F32 high, void* 
   store(static_cast<float*>(out) + kLanes, x[1] * kGain<kType> * high);
 }
 
+// Fills one row of a tile of `height` rows.
 template <DType kType>
-void decode_row(const std::byte* in, int64_t begin, const Run* runs, int64_t run_count,
-                const float* scales, float* out) {
-  int64_t k = begin;
-  for (const Run* run = runs; run != runs + run_count; ++run) {
-    const F32 factor = splat(scales[run->inner]);
-    const int64_t end = run->end;
-    for (; k + kPanel <= end; k += kPanel) {
-      decode_scaled<kType>(in + k * kSize<kType>, factor, factor, out + (k - begin));
+void decode_row(const std::byte* in, Range depth, Stretches stretches, const float* scales,
+                float gain, int64_t height, float* out) {
+  const auto place = [&](int64_t i) { return out + (i & -kTileStep) * height + i % kTileStep; };
+  in += depth.begin * kSize<kType>;
+  int64_t i = 0;
+  for (const Stretch& stretch : stretches) {
+    const F32 factor = splat(scales[stretch.a_inner] * gain);
+    const int64_t end = lesser(stretch.depth.end, depth.end) - depth.begin;
+    while (i < end) {
+      F32 x[2];
+      for (float* to = place(i); i % kTileStep == 0 && i + kPanel <= end; i += kPanel) {
+        decode_scaled<kType>(in + i * kSize<kType>, factor, factor, x);
+        store(to, x[0]);
+        store(to + (kLanes == kTileStep ? kTileStep * height : kLanes), x[1]);
+        to += kPanel * height;
+      }
+      if (i == end) break;
+      const int64_t count = lesser(end - i, kPanel - i % kTileStep);
+      std::byte padded[kPanel * kSize<kType>] = {};
+      __builtin_memcpy(padded, in + i * kSize<kType>, count * kSize<kType>);
+      float values[kPanel];
+      decode_scaled<kType>(padded, factor, factor, values);
+      for (int64_t j = 0; j < count; ++j) *place(i++) = values[j];
     }
-    if (k == end) continue;
-    std::byte padded[kPanel * kSize<kType>] = {};
-    float values[kPanel];
-    __builtin_memcpy(padded, in + k * kSize<kType>, (end - k) * kSize<kType>);
-    decode_scaled<kType>(padded, factor, factor, values);
-    __builtin_memcpy(out + (k - begin), values, (end - k) * sizeof(float));
-    k = end;
   }
+}
+
+// Decodes and scales part of `a`, and makes up for the `gain` that the loops leave out of `b`. Rows
+// start `stride` apart, and form a tile if that is kTileStep.
+inline void decode_rows(const Work& w, Range rows, Range depth, float gain, float* out,
+                        int64_t stride) {
+  const Stretches stretches = w.a_stretches.over(depth);
+  with_type(w.p.a.type, [&]<DType kType>() {
+    for (int64_t i = rows.begin; i < rows.end; ++i, out += stride) {
+      decode_row<kType>(a_at(w.p, i, 0), depth, stretches, scales_of(w.p.a.scale, i), gain,
+                        stride == kTileStep ? rows.size() : 1, out);
+    }
+  });
 }
 
 template <DType kType>
@@ -46,7 +87,7 @@ JAXCOLL_INLINE void row_to_f32(const Panels& p, const float* factors, int64_t j,
 // The rows of a weight are often a power of two apart, and would evict each other if a cache line
 // were not used up in one visit.
 template <DType kType>
-void panels_to_f32(const Panels& panels, const float* factors) {
+[[gnu::noinline]] void panels_to_f32(const Panels& panels, const float* factors) {
   constexpr int64_t kGroup = kCacheLine / (kPanel * kSize<kType>);
   const Panels p = panels;  // a copy cannot alias the stores
   int64_t j = 0;
@@ -74,7 +115,7 @@ JAXCOLL_INLINE void to_compact(const std::byte* first, const std::byte* second, 
 
 // Goes along two rows at a time, so that it visits each page once and writes whole lines.
 template <DType kType>
-void panels_to_compact(const Panels& panels) {
+[[gnu::noinline]] void panels_to_compact(const Panels& panels) {
   constexpr int64_t kIn = kPanel * kSize<kType>;
   constexpr int64_t kOut = kPanel * kSize<kCompact<kType>>;
   constexpr int64_t kRowsAhead = 6;  // a cache set holds eight
@@ -138,8 +179,8 @@ JAXCOLL_INLINE void transpose_block(const std::byte* const* rows, int64_t offset
 
 // Transposing before decoding moves up to four times fewer bytes. Spare columns repeat the last.
 template <int64_t kBytes>
-void transpose(const std::byte* in, int64_t stride, int64_t columns, int64_t depth,
-               std::byte* out) {
+[[gnu::noinline]] void transpose(const std::byte* in, int64_t stride, int64_t columns,
+                                 int64_t depth, std::byte* out) {
   const std::byte* rows[kPanel];
   for (int64_t j = 0; j < kPanel; ++j) rows[j] = in + lesser(j, columns - 1) * stride;
   const int64_t length = depth * kBytes;
@@ -157,25 +198,4 @@ void transpose(const std::byte* in, int64_t stride, int64_t columns, int64_t dep
   }
 }
 
-inline void deal(const float* values, int64_t count, int64_t rows, float* out) {
-  for (int64_t k = 0; k < count; k += kTileStep) {
-    for (int64_t i = 0; i < kTileStep; i += kLanes) {
-      store(out + k * rows + i, load<F32>(values + k + i));
-    }
-  }
-}
-
-inline bool amplify(float* values, int64_t count, float gain) {
-  for (int64_t i = count; i % kLanes != 0; ++i) values[i] = 0;
-  S32 extreme = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 x = load<F32>(values + i);
-    const S32 magnitude = S32(x) & 0x7fffffff;
-    extreme |= (magnitude > 0) & (magnitude < ((127 - 60) << 23));
-    extreme |= (magnitude > ((127 + 60) << 23)) & (magnitude < 0x7f800000);
-    store(values + i, x * gain);
-  }
-  return sum_lanes(__builtin_convertvector(extreme, F32)) == 0;
-}
-
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,18 +1,30 @@
-// The loops that multiply one or two tiles of rows by a slab of an 8-bit (k, n) weight.
+// The loops that multiply one or two tiles of rows by a slab: a few rows of an 8-bit (k, n) weight.
 //
 // Strips of the slab pass through the L1 cache as f16. While the tiles multiply one strip, the
 // vector units that they leave idle decode the next.
 #pragma once
 
-#include "kernels/gemm/isa/simd/pack.h"
-#include "kernels/gemm/isa/simd/tiles.h"
+#include "kernels/gemm/isa/simd/strips.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+inline constexpr int64_t kMinSlabRows = 3;  // of `a`
+inline constexpr int64_t kMaxSlabRows = 2 * kTileRows;
+inline constexpr int64_t kMaxSlabDepth = 64;
+
+// Copies a row of `a`, rounded up to a step, to its place in a tile of `rows`.
+inline void deal(const float* values, int64_t count, int64_t rows, float* out) {
+  for (int64_t k = 0; k < count; k += kTileStep) {
+    for (int64_t i = 0; i < kTileStep; i += kLanes) {
+      store(out + k * rows + i, load<F32>(values + k + i));
+    }
+  }
+}
 
 template <DType kType>
 class Slab {
  public:
-  static void multiply(const Strips& work, int64_t rows) {
+  [[gnu::noinline]] static void multiply(const Strips& work, int64_t rows) {
     const Strips s = work;  // a copy cannot alias the stores
     const int tiles = rows > kTileRows ? 2 : 1;
     const int64_t first[] = {0, rows / tiles, rows};
@@ -126,4 +138,4 @@ class Slab {
       {multiply_tile<3, 2>, multiply_tile<4, 2>, multiply_tile<5, 2>, multiply_tile<6, 2>}};
 };
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

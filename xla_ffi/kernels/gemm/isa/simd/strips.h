@@ -1,9 +1,29 @@
 // The loops that read a (k, n) weight straight from memory.
 #pragma once
 
-#include "kernels/gemm/isa/simd/stream.h"
+#include "kernels/gemm/isa/simd/dots.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+// sums += (a @ b) * factors, for a few rows and some adjacent strips: columns that are read
+// together.
+struct Strips {
+  const float* a;
+  int64_t a_stride;
+  const std::byte* b;
+  int64_t b_stride;  // in bytes
+  int64_t depth;
+  int64_t count;         // of strips, each strip_vectors() wide
+  const float* factors;  // one for each column
+  float* sums;           // by strip, row and column
+  int64_t sums_stride;   // between strips
+  float* partial;        // for 8-bit types: as many zeros as there are sums, before and after
+};
+
+// Narrow tiles need more columns to have enough independent sums.
+constexpr int strip_vectors(int64_t element_size, int64_t rows) {
+  return element_size == 1 || rows == 1 ? 8 : rows == 2 ? 4 : 2;
+}
 
 // Loops prefetch their next rows a little further on, where those fall into other cache sets.
 inline constexpr int64_t kPrefetchSkew = 4 * kCacheLine;
@@ -130,4 +150,4 @@ void multiply_byte_strips(const Strips& work) {
   }
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,11 +1,25 @@
-// The multiply loop over packed operands. Like those in stream.h, it computes an element in the
-// same order wherever in a tile it falls, so results do not depend on how the work is split.
+// The multiply loop over decoded operands.
 #pragma once
 
-#include "kernels/path.h"
-#include "kernels/simd/primitives.h"
+#include "kernels/gemm/isa/simd/pack.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+// sums += a @ b for up to kTileRows rows of decoded `a` and a block of panels.
+struct Tiles {
+  const float* a;
+  const std::byte* panels;
+  int64_t panel_stride;  // in bytes
+  int64_t panel_count;
+  Stretches stretches;
+  const float* const* factors;  // for the sums, by stretch and column; f32 panels have none
+  float* sums;                  // by panel, row and column
+  bool is_first;                // along K: the sums are not read
+  float* c;                     // gets the results of the first `final_panels`, instead of `sums`
+  int64_t c_stride;
+  int64_t final_panels;
+  Prefetch ahead;  // loses the lines that were fetched
+};
 
 // sums[i][first + v] += a[i * a_stride] * b[v]
 template <int kRows, int kWidth, int kCount>
@@ -60,8 +74,7 @@ void multiply_tiles(Tiles& work) {
   constexpr int64_t kRowBytes = kPanel * kSize<kType>;
   const Tiles t = work;  // a copy cannot alias the stores
   // A block's lines share a few cache sets, so fetching them any faster stalls the loop.
-  const int64_t* line = t.ahead.offsets;
-  const int64_t* const last_line = line + t.ahead.count;
+  Fetcher<1> fetcher(t.ahead);
   for (int64_t j = 0; j < t.panel_count; ++j) {
     float* const own = t.sums + j * kRows * kPanel;
     const float* in = t.is_first ? kZeroTile : own;
@@ -72,16 +85,16 @@ void multiply_tiles(Tiles& work) {
     }
     const std::byte* panel = t.panels + j * t.panel_stride;
     const float* a = t.a;
-    int64_t i = 0;  // not zero if a segment has ended within a step
-    for (const Segment* segment = t.segments; segment != t.segments + t.segment_count; ++segment) {
+    int64_t i = 0;  // not zero if a stretch has ended within a step
+    for (int64_t s = 0; s < t.stretches.count; ++s) {
       F32 sums[kRows][2];
       clear(sums);
-      for (int64_t left = segment->depth;; --left) {
+      for (int64_t left = t.stretches.first[s].depth.size();; --left) {
         if (__builtin_expect(i == 0 && left >= kTileStep, 1)) {
           const std::byte* const end = panel + (left & -kTileStep) * kRowBytes;
           left &= kTileStep - 1;
           do {
-            if (line != last_line) prefetch_lines(t.ahead.base + *line++, t.ahead.lines);
+            fetcher.step();
             JAXCOLL_UNROLL
             for (int k = 0; k < kTileStep; ++k) add_row<kType>(a, panel, k, sums);
             a += kRows * kTileStep;
@@ -95,15 +108,14 @@ void multiply_tiles(Tiles& work) {
         a += kRows * kTileStep;
         panel += kTileStep * kRowBytes;
       }
-      const float* const factors = kType == DType::kF32 ? nullptr : segment->factors + j * kPanel;
-      const bool is_final = j < t.final_panels && segment + 1 == t.segments + t.segment_count;
+      const float* const factors = kType == DType::kF32 ? nullptr : t.factors[s] + j * kPanel;
+      const bool is_final = j < t.final_panels && s + 1 == t.stretches.count;
       add_tile<kType>(sums, factors, in, is_final ? t.c + j * kPanel : own,
                       is_final ? t.c_stride : kPanel);
       in = own;
     }
   }
-  work.ahead.offsets = line;
-  work.ahead.count = last_line - line;
+  fetcher.leave_rest(work.ahead);
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,10 +1,10 @@
-// The loop under reduce() and finish().
-#pragma once
+// The loops that loops.h lists, compiled once for each instruction set.
+#include "kernels/reduce/loops.h"
 
-#include "kernels/path.h"
 #include "kernels/simd/primitives.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+namespace {
 
 // Leaves the nearest bf16, ties to even, in the high bits. May ruin a NaN that has low bits set.
 JAXCOLL_INLINE U32 round_high_bits(F32 x) { return U32(x) + 0x7fff + ((U32(x) >> 16) & 1); }
@@ -207,7 +207,7 @@ void reduce_as(const Fold& fold, ReduceOp op) {
   }
 }
 
-inline void reduce(const Fold& fold, DType type, ReduceOp op) {
+void reduce(const Fold& fold, DType type, ReduceOp op) {
   switch (type) {
     case DType::kS8:
       return reduce_as<Plain<int8_t>, Plain<uint8_t>>(fold, op);
@@ -244,7 +244,7 @@ void finish_as(const Fold& fold, const Epilogue& epilogue) {
   fold_parts<Plain<float>, Out, ReduceOp::kSum>(fold, epilogue);
 }
 
-inline void finish(const Fold& fold, DType type, float divisor, const float* bias, float scale) {
+void finish(const Fold& fold, DType type, float divisor, const float* bias, float scale) {
   const Epilogue epilogue = {divisor, bias, scale};
   switch (type) {
     case DType::kF8E4M3FN:
@@ -262,4 +262,38 @@ inline void finish(const Fold& fold, DType type, float divisor, const float* bia
   }
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+// Both types have their exponent in the same bits of a 16-bit lane. Adding to it wraps the one
+// value that must not count to the other end.
+Exponents exponents(const std::byte* data, int64_t count, DType type) {
+  using Lanes = Vector<int16_t>;
+  using Bits = Vector<uint16_t>;
+  constexpr uint16_t kStep = 0x80, kTop = 0x7f80, kOne = 0x3f80;
+  const U32 mask = U32{} + (type == DType::kF32 ? 0x7f800000U : 0x7f807f80U);
+  auto low = Lanes(Bits{} + static_cast<uint16_t>(kOne + kTop));
+  auto high = Lanes(Bits{} + static_cast<uint16_t>(kOne + kStep));
+  const auto include = [&](const std::byte* in) {
+    const auto x = Bits(load<U32>(in) & mask);
+    low = Lanes(x + kTop) < low ? Lanes(x + kTop) : low;
+    high = Lanes(x + kStep) > high ? Lanes(x + kStep) : high;
+  };
+  const auto bytes = static_cast<int64_t>(count * size_of(type));
+  int64_t at = 0;
+#pragma GCC unroll 2
+  for (; at + kVectorBytes <= bytes; at += kVectorBytes) include(data + at);
+  std::byte padded[kVectorBytes] = {};
+  __builtin_memcpy(padded, data + at, bytes - at);
+  include(padded);
+  int64_t least = low[0];
+  int64_t most = high[0];
+  for (int i = 1; i < kVectorBytes / 2; ++i) {
+    least = lesser(least, low[i]);
+    most = greater(most, high[i]);
+  }
+  return {static_cast<uint16_t>(least - kTop) / kStep - 127, static_cast<int>(most / kStep) - 127};
+}
+
+}  // namespace
+
+extern constinit const ReduceLoops kReduce = {reduce, finish, exponents};
+
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -6,10 +6,27 @@
 #pragma once
 
 #include "kernels/gemm/isa/simd/tiles.h"
-#include "kernels/path.h"
-#include "kernels/simd/primitives.h"
 
-namespace jaxcoll::kernels::JAXCOLL_PATH {
+namespace jaxcoll::kernels::JAXCOLL_ISA {
+
+inline constexpr int64_t kMaxDotDepth = 4096;
+
+// c (+)= a @ (b * scale).T over up to kMaxDotDepth of K. `a` and `b` point to k = 0, and no stretch
+// ends before kPanel.
+struct Dots {
+  const float* a;
+  int64_t a_stride;
+  const std::byte* b;
+  int64_t b_stride;  // in bytes
+  int64_t columns;
+  Stretches stretches;
+  const float* scales;
+  const int64_t* outer;  // as in Scale
+  float* c;
+  int64_t c_stride;
+  bool accumulate;
+  int64_t ahead;  // bytes from each load to the line that it prefetches
+};
 
 // The v-th of four vectors of the weight: from `in`, or from a slot that was filled from there.
 template <DType kType>
@@ -56,9 +73,8 @@ class DotGroups {
   }
 
   JAXCOLL_INLINE void fill(std::byte* slot) const {
-    int64_t k = d_.begin;
-    for (const Run* run = d_.runs; run != d_.runs + d_.run_count; k = run++->end) {
-      for (; k + kLength <= run->end; k += kLength) {
+    for (const Stretch& stretch : d_.stretches) {
+      for (int64_t k = stretch.depth.begin; k + kLength <= stretch.depth.end; k += kLength) {
         for (int j = 0; j < kColumns; ++j, slot += 2 * kLength) stash<kType>(column(j) + k, slot);
       }
     }
@@ -121,23 +137,23 @@ class DotGroups {
 
     Sums totals;
     clear(totals);
-    int64_t k = d_.begin;
-    const Run* run = d_.runs;
-    const Run* const last = d_.runs + d_.run_count;
-    // Runs of one step, as with 32-wide block scales, leave room for the totals in registers.
+    const Stretch* s = d_.stretches.begin();
+    const Stretch* const last = d_.stretches.end();
+    int64_t k = s->depth.begin;
+    // Stretches of one step, as with 32-wide block scales, leave room for the totals in registers.
     // Such scales are many, and those of the next columns usually follow them.
     const float* const later = scales_of(first + int64_t{2} * kColumns);
-    for (; kSize<kType> == 1 && run != last && run->end == k + kLength; ++run, k += kLength) {
-      prefetch(later, run->inner * kColumns * 4);
+    for (; kSize<kType> == 1 && s != last && s->depth.end == k + kLength; ++s, k += kLength) {
+      prefetch(later, s->b_inner * kColumns * 4);
       JAXCOLL_UNROLL
       for (int j = 0; j < kColumns; ++j) {
         F32 sums[kRows] = {};
         step(from[j], k, slot, sums);
-        add_scaled(sums, scales[j][run->inner], totals[j]);
+        add_scaled(sums, scales[j][s->b_inner], totals[j]);
       }
     }
-    for (; run != last; ++run) {
-      const int64_t end = run->end;
+    for (; s != last; ++s) {
+      const int64_t end = s->depth.end;
       Sums sums;
       clear(sums);
       for (; k + kLength <= end; k += kLength) {
@@ -150,7 +166,7 @@ class DotGroups {
         short_step(first, k, fresh, sums);
       }
       JAXCOLL_UNROLL
-      for (int j = 0; j < kColumns; ++j) add_scaled(sums[j], scales[j][run->inner], totals[j]);
+      for (int j = 0; j < kColumns; ++j) add_scaled(sums[j], scales[j][s->b_inner], totals[j]);
     }
 
     JAXCOLL_UNROLL
@@ -172,4 +188,4 @@ void multiply_dots(const Dots& work) {
   DotGroups<kType, kRows>(work).run();
 }
 
-}  // namespace jaxcoll::kernels::JAXCOLL_PATH
+}  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,0 +1,96 @@
+// Pins the kernel that each kind of problem gets, so that none drops to a slower one unseen.
+#pragma once
+
+#include <map>
+
+#include "gemm_check.h"
+
+namespace jaxcoll::check {
+
+// Without "_twin", and with "simd" for the two builds of that source.
+inline std::string plan_of(const Matrix& a, const Matrix& b) {
+  const Gemm problem = {a.count, b.count, a.depth, a.operand(), b.operand(), !b.k_major, nullptr};
+  std::string name = kernels::Plan(*path, problem).name();
+  const size_t length = name.find_first_of("_ ");
+  const std::string isa = name.substr(0, length);
+  return (isa == "avx2" || isa == "portable" ? "simd" : isa) + name.substr(name.find(' '));
+}
+
+inline void require_plan(const Matrix& a, const Matrix& b, const std::string& wanted) {
+  if (const std::string plan = plan_of(a, b); plan != wanted) {
+    fail("the plan for ", a.format.name, " @ ", b.format.name, b.k_major ? "" : " transposed",
+         ", m=", a.count, " is ", plan, ", wanted ", wanted);
+  }
+}
+
+// As the ops give them: 8-bit operands have scales, and others do not.
+inline Matrix usual(const Format& format, int64_t count, bool k_major, Blocks blocks = kPerRow) {
+  return {format, count, 256, k_major, format.size() == 1 ? blocks : kUnscaled};
+}
+
+// A line for each type of `a` and a letter for each of `b`, in the order of kOperands: f32, bf16,
+// f16, e4m3fn, e5m2, s8. The five groups are for 2 rows with a (k, n) weight and with an (n, k)
+// one, and then for 16, 48 and 200 rows with either.
+inline void test_plans_of_types() {
+  const std::map<char, std::string> kernels = {
+      {'s', "simd streamed strips"},        {'d', "simd streamed dots"},
+      {'c', "simd blocked compact panels"}, {'f', "simd blocked f32 panels"},
+      {'v', "avx512 streamed dots"},        {'V', "avx512 blocked panels"},
+      {'p', "avx512bf16 streamed dots"},    {'P', "avx512bf16 blocked panels"},
+      {'t', "amx streamed tiles"},          {'T', "amx blocked tiles"}};
+  const std::string simd = "ssssss dddddd cccccc cccccc ffffff";
+  const std::string wide = "ssssss vvvddd VVVVVV VVVVVV VVVVVV";
+  // A scaled `a` needs the range of an f32 or bf16 weight, which few rows do not repay reading.
+  const std::string scaled = "ssssss ddvddd ccVVVV VVVVVV VVVVVV";
+  const std::string pairs = "sPsPPP vpvppp VPVPPP VPVPPP VPVPPP";
+  const std::string scaled_pairs = "sssPPP ddvppp ccVPPP VPVPPP VPVPPP";
+  const std::string split = "ssssss vvvddd VVVtVt VtVttt VTVTTT";
+  const std::string tiles = "ssssss vvvddd VtVttt VtVttt TTTTTT";
+  const std::string scaled_tiles = "ssssss ddvddd ccVttt VtVttt TTTTTT";
+  const std::map<std::string, std::vector<std::string>> tables = {
+      {"portable", {simd, simd, simd, simd, simd, simd}},
+      {"avx2", {simd, simd, simd, simd, simd, simd}},
+      {"avx512", {wide, wide, wide, scaled, scaled, scaled}},
+      {"avx512bf16", {wide, pairs, wide, scaled_pairs, scaled_pairs, scaled_pairs}},
+      {"amx", {split, tiles, split, scaled_tiles, scaled_tiles, scaled_tiles}}};
+
+  constexpr int64_t kRows[] = {2, 2, 16, 48, 200};
+  for (size_t i = 0; i < std::size(kOperands); ++i) {
+    for (size_t j = 0; j < std::size(kOperands); ++j) {
+      for (size_t group = 0; group < std::size(kRows); ++group) {
+        for (const bool k_major : {true, false}) {
+          if (group == size_t{k_major}) continue;
+          for (const Blocks& blocks : {kPerRow, Blocks{1, 128}}) {
+            require_plan(usual(kOperands[i], kRows[group], false, blocks),
+                         usual(kOperands[j], 64, k_major, blocks),
+                         kernels.at(tables.at(path->name)[i][7 * group + j]));
+          }
+        }
+      }
+    }
+  }
+}
+
+inline void test_plans_of_values() {
+  const std::string safe = "simd blocked f32 panels";
+  Matrix b = usual(kE4M3, 64, true);
+  Matrix gradient = usual(kF32, 16, false);
+  const std::string best = plan_of(gradient, b);
+  gradient.set(3, 5, std::bit_cast<uint32_t>(1e-35f));
+  require_plan(gradient, b, safe);
+  std::ranges::fill(b.scales, 0.01f);
+  require_plan(gradient, b, best);
+  gradient.set(3, 5, std::bit_cast<uint32_t>(1e35f));
+  require_plan(gradient, b, safe);
+
+  const Matrix a = usual(kE4M3, 200, false);
+  require_plan(usual(kE4M3, 200, false, {1, 32}), usual(kE4M3, 64, true, {1, 16}), plan_of(a, b));
+  require_plan(a, usual(kE4M3, 64, true, {1, 8}), safe);
+}
+
+inline void test_plans() {
+  test_plans_of_types();
+  test_plans_of_values();
+}
+
+}  // namespace jaxcoll::check

@@ -1,0 +1,42 @@
+// AMX in plain C++, in the place of the product's file. The definitions are in twin/amx.cc.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxcoll::kernels {
+
+void load_tile_config(const void* config);
+void release_tiles();
+bool are_tiles_configured();
+
+void zero_tile(int tile);
+void load_tile(int tile, const void* from, int64_t stride);
+void store_tile(int tile, void* to, int64_t stride);
+void add_tile_product(int sums, int left, int right);
+
+template <int kTile>
+void zero_tile() {
+  zero_tile(kTile);
+}
+
+template <int kTile>
+void load_tile(const void* from, int64_t stride) {
+  load_tile(kTile, from, stride);
+}
+
+template <int kTile>
+void stream_tile(const void* from, int64_t stride) {
+  load_tile(kTile, from, stride);
+}
+
+template <int kTile>
+void store_tile(void* to, int64_t stride) {
+  store_tile(kTile, to, stride);
+}
+
+template <int kSums, int kLeft, int kRight>
+void add_tile_product() {
+  add_tile_product(kSums, kLeft, kRight);
+}
+
+}  // namespace jaxcoll::kernels

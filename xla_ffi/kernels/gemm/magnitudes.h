@@ -1,0 +1,20 @@
+// Whether the values of a problem allow the shortcuts that the faster kernels take.
+#pragma once
+
+#include "kernels/gemm/scales.h"
+#include "kernels/reduce/loops.h"
+
+namespace jaxcoll::kernels {
+
+// Up to this many rows, reading `b` once more would cost as much as a faster kernel saves.
+inline constexpr int64_t kMaxRowsWithoutScan = 32;
+
+// Whether products can be summed first and scaled afterwards, with no overflow or underflow that
+// scaling the elements would avoid. False if finding out would cost too much.
+bool can_scale_sums(const ReduceLoops& loops, const Gemm& p, Stretches a_stretches,
+                    Stretches b_stretches);
+
+// Reads the operand, unless its type has no infinity.
+bool has_infinity(const Operand& x, int64_t elements);
+
+}  // namespace jaxcoll::kernels

@@ -1,0 +1,48 @@
+// Chooses the kernel for a problem.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kernels/gemm/kernel.h"
+#include "kernels/paths.h"
+
+namespace jaxcoll::kernels {
+
+class Plan {
+ public:
+  // Takes the first kernel of the path that suits the problem, which must not be empty, and its
+  // scales.
+  Plan(const Path& path, const Gemm& problem);
+
+  const Gemm& problem() const { return p_; }
+  const Kernel& kernel() const { return *kernel_; }
+  const Blocking& blocking() const { return blocking_; }
+
+  // Such as "amx blocked tiles".
+  std::string name() const;
+
+  Work work(Range rows, Range columns, Range pass, Scratch& a, Scratch& sums) const;
+
+ private:
+  // Leaves the stretches that end wherever a scale changes, if the kernel applies it after `a` is
+  // decoded. False if the kernel cannot work with those scales.
+  bool fit_scales();
+  bool are_sums_in_range();
+  void cut_for_blocks();
+
+  const Path& path_;
+  const Gemm& p_;
+  const ColumnOrder order_;
+  const Isa* isa_ = nullptr;
+  const Kernel* kernel_ = nullptr;
+  Blocking blocking_ = {};
+  Scratch a_memory_;
+  Scratch changes_memory_;
+  Scratch memory_;
+  const Stretches a_stretches_;
+  Stretches stretches_ = {};
+  std::optional<bool> in_range_;
+};
+
+}  // namespace jaxcoll::kernels
