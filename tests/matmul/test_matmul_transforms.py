@@ -102,6 +102,32 @@ def test_the_backward_pass_is_fused():
     assert "stablehlo.reduce_scatter" not in text
 
 
+@pytest.mark.parametrize("reduce_op", ["sum", "avg"])
+@pytest.mark.parametrize("out_dtype", [jnp.bfloat16, np.float32])
+def test_the_backward_pass_multiplies_in_the_type_of_the_result(reduce_op, out_dtype):
+    def layer(a, b):
+        return jaxcoll.fused_matmul_reduce_scatter(
+            a, b, "x", reduce_op=reduce_op, out_dtype=out_dtype
+        )
+
+    a, b = (np.sin(distinct(3, *shape)).astype(jnp.bfloat16) for shape in [(6, 5), (5, 4)])
+    weights = np.cos(distinct(3, 2, 4)).astype(out_dtype)
+    mapped = on_each(layer, make_mesh(3))
+    backward = jax.jit(lambda a, b, weights: jax.vjp(mapped, a, b)[1](weights))
+
+    lines = backward.lower(a, b, weights).as_text().splitlines()
+    products = [line for line in lines if "all_gather_matmul(" in line or "dot_general" in line]
+    assert len(products) == 2
+    for line in products:
+        operand_types = line.rsplit(" : ", 1)[1].split("->")[0]
+        assert ("x4xf32" not in operand_types) == (out_dtype == jnp.bfloat16)
+
+    whole = weights.astype(float).reshape(6, 4) / (3 if reduce_op == "avg" else 1)
+    expected = whole @ b.astype(float).swapaxes(1, 2), a.astype(float).swapaxes(1, 2) @ whole
+    for actual, wanted in zip(backward(a, b, weights), expected, strict=True):
+        assert_close(actual, wanted, 2**-8)
+
+
 def test_dead_rows_do_not_reach_gradients(backend):
     a = np.where(np.arange(4)[:, None] < 3, distinct(2, 4, 2), np.nan).astype(jnp.float8_e4m3fn)
     a_scale = np.abs(a[..., :1].astype(np.float32))

@@ -36,6 +36,8 @@ class Form:
     b_blocks: scaling.Blocks = ()
     average: bool = False
     return_gathered: bool = False
+    # The result is a tangent that ends up rounded to bf16, so its cotangent fits that type.
+    ends_in_bf16: bool = False
 
 
 def result_shapes(x: Operands, group: Group, form: Form) -> tuple[tuple[tracing.Dim, ...], ...]:

@@ -80,16 +80,18 @@ def _operand_tangent(
 
 
 def _result_tangent(x: Operands, d: Operands, group: Group, form: Form, shape: Any) -> Any:
-    wide = replace(form, out_dtype=_F32, return_gathered=False)
+    wide = replace(form, out_dtype=_F32, return_gathered=False, ends_in_bf16=False)
+    ends_in_bf16 = form.ends_in_bf16 or form.out_dtype == jnp.bfloat16
+    term = replace(wide, ends_in_bf16=ends_in_bf16 and x.result_scale is None)
     bare = x._replace(bias=None, result_scale=None)
     d_a = _operand_tangent(x.a, x.a_scale, d.a, d.a_scale, form.a_blocks, x.num_rows)
     d_b = _operand_tangent(x.b, x.b_scale, d.b, d.b_scale, form.b_blocks, None)
     terms = []
     # The other operand stays quantized, so the backward pass reads it in 8 bits too.
     if d_a is not None:
-        terms += fused(bare._replace(a=d_a, a_scale=None), group, replace(wide, a_blocks=()))
+        terms += fused(bare._replace(a=d_a, a_scale=None), group, replace(term, a_blocks=()))
     if d_b is not None:
-        terms += fused(bare._replace(b=d_b, b_scale=None), group, replace(wide, b_blocks=()))
+        terms += fused(bare._replace(b=d_b, b_scale=None), group, replace(term, b_blocks=()))
     if d.bias is not None:
         bias = jnp.broadcast_to(plain.own_columns(d.bias, shape[-1], group), shape)
         terms.append(plain.keep_live_results(bias, x, group, form))
@@ -122,11 +124,13 @@ def _transpose(cotangents: Any, *leaves: Any, tree: Any, group: Group, form: For
     is_b = ad.is_undefined_primal(x.b) and x.b_scale is None
     if len(linear) != 1 or not (is_a or is_b) or x.bias is not None or form.return_gathered:
         raise TypeError(f"{group.op} can be transposed only as a bare product. Use jax.vjp")
-    cotangent = ad.instantiate_zeros(cotangents[0]).astype(_F32)
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    fits_bf16 = form.ends_in_bf16 or cotangent.dtype == jnp.bfloat16
+    cotangent = cotangent.astype(jnp.bfloat16 if fits_bf16 else _F32)
+    # Factors wait for the product, since they would widen the cotangent.
     if form.average:
-        cotangent /= group.size
-    if x.result_scale is not None:
-        cotangent *= x.result_scale
+        factor = jnp.float32(1 / group.size)
+        x = x._replace(result_scale=factor if x.result_scale is None else factor * x.result_scale)
     rule = _cotangent_of_a if is_a else _cotangent_of_b
     result = rule(cotangent, x, group.named(f"the gradient of {group.op}"), form)
     return [result if i in linear else None for i in range(len(leaves))]
@@ -141,7 +145,8 @@ def _cotangent_of_a(cotangent: jax.Array, x: Operands, group: Group, form: Form)
         out_dtype=x.a.aval.dtype,
         b_blocks=form.b_blocks,
     )
-    (result,) = fused(Operands(cotangent, None, x.b, x.b_scale), group, other)
+    operands = Operands(cotangent, None, x.b, x.b_scale, result_scale=x.result_scale)
+    (result,) = fused(operands, group, other)
     return plain.keep_live(result, x.num_rows)
 
 
@@ -153,7 +158,8 @@ def _cotangent_of_b(cotangent: jax.Array, x: Operands, group: Group, form: Form)
         cotangent = gather.gather(cotangent, group, form.dimension)
     left, right = (cotangent, a) if form.transpose_b else (a, cotangent)
     rows = range(a.ndim - 1)
-    return plain.dot(left, right, rows, rows).astype(x.b.aval.dtype)
+    result = plain.dot(left, right, rows, rows)
+    return (result if x.result_scale is None else result * x.result_scale).astype(x.b.aval.dtype)
 
 
 def _batch(leaves: Any, dims: Any, *, tree: Any, group: Group, form: Form) -> Any:
