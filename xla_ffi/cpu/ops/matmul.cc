@@ -16,6 +16,9 @@ namespace {
 // streams the whole weight, so it should not be thinner than this needs.
 constexpr size_t kSlabBytes = size_t{6} << 20;
 
+// Elements of the final pass that are worth a thread. One core cannot draw a socket's bandwidth.
+constexpr size_t kStoreShare = size_t{128} << 10;
+
 // Everything about a product that needs the operands' dimensions, taken before the first wait.
 class Product {
  public:
@@ -56,21 +59,29 @@ class Product {
   }
 
   // Sums `count` floats of each part into the result, from its element `first` on.
-  void store(size_t first, Parts parts, size_t count) {
-    cursors_.assign(parts.begin(), parts.end());
-    for (size_t at = first, step = 0; at < first + count; at += step) {
-      Finish how = finish_;
-      step = first + count - at;
-      if (how.bias != nullptr) {
-        how.bias += at % columns_;
-        step = std::min(step, columns_ - at % columns_);
-      }
-      finish(how, cursors_, step, out_ + at * size_of(how.type));
-      for (const std::byte*& cursor : cursors_) cursor += step * sizeof(float);
-    }
+  void store(size_t first, Parts parts, size_t count) const {
+    if (team_.size == 1 || count < 2 * kStoreShare) return store_range(first, parts, 0, count);
+    const auto tasks = static_cast<int64_t>((count + kStoreShare - 1) / kStoreShare);
+    team_.run(tasks, [&](int64_t task, int /*worker*/) {
+      store_range(first, parts, task * kStoreShare, std::min(count, (task + 1) * kStoreShare));
+    });
   }
 
  private:
+  void store_range(size_t first, Parts parts, size_t begin, size_t end) const {
+    const std::byte* cursors[kMaxRanks];
+    for (size_t at = begin, step = 0; at < end; at += step) {
+      Finish how = finish_;
+      step = end - at;
+      if (how.bias != nullptr) {
+        how.bias += (first + at) % columns_;
+        step = std::min(step, columns_ - (first + at) % columns_);
+      }
+      for (size_t i = 0; i < parts.size(); ++i) cursors[i] = parts[i] + at * sizeof(float);
+      finish(how, Parts(cursors, parts.size()), step, out_ + (first + at) * size_of(how.type));
+    }
+  }
+
   const ScaleMap a_scales_;
   const ScaleMap b_scales_;
   const Team team_;
@@ -78,7 +89,6 @@ class Product {
   Finish finish_;
   std::byte* const out_;
   Gemm gemm_;
-  std::vector<const std::byte*> cursors_;
 };
 
 // The pulls that bring bytes `begin` to `end` of a gathered array to `to`.

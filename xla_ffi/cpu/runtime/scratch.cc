@@ -3,11 +3,12 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <deque>
 #include <mutex>
 
-#include "cpu/runtime/memory.h"
+#include "cpu/runtime/cgroups.h"
 #include "protocol/error.h"
 
 namespace jaxcoll {
@@ -15,7 +16,8 @@ namespace {
 
 constexpr size_t kSmall = size_t{128} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kMaxKeptBytes = size_t{64} << 20;
+// For each block that was in use at one time, so that more ranks in a process get more.
+constexpr size_t kKeptBytesEach = size_t{32} << 20;
 
 struct Mapping {
   void* data;
@@ -26,6 +28,8 @@ struct Kept {
   std::mutex mutex;
   std::deque<Mapping> mappings;  // oldest first
   size_t bytes = 0;
+  std::atomic<size_t> in_use = 0;
+  size_t most_in_use = 2;
 };
 
 Kept& kept() {
@@ -33,15 +37,19 @@ Kept& kept() {
   return *instance;
 }
 
-void* reuse(size_t bytes) {
-  auto& [mutex, mappings, total] = kept();
-  const std::scoped_lock lock(mutex);
-  const auto found = std::ranges::find(mappings, bytes, &Mapping::bytes);
-  if (found == mappings.end()) return nullptr;
-  void* data = found->data;
-  mappings.erase(found);
-  total -= bytes;
-  return data;
+// The smallest that is large enough, since `num_rows` makes sizes vary from one launch to the next.
+Mapping reuse(size_t bytes) {
+  Kept& all = kept();
+  const std::scoped_lock lock(all.mutex);
+  const auto found = std::ranges::min_element(
+      all.mappings, {}, [bytes](const Mapping& m) { return m.bytes < bytes ? SIZE_MAX : m.bytes; });
+  Mapping mapping = {nullptr, bytes};
+  if (found != all.mappings.end() && found->bytes >= bytes) {
+    mapping = *found;
+    all.mappings.erase(found);
+    all.bytes -= mapping.bytes;
+  }
+  return mapping;
 }
 
 void* map(size_t bytes) {
@@ -58,11 +66,12 @@ Scratch::Scratch(size_t bytes) {
   if (bytes < kSmall) {
     data_ = std::aligned_alloc(64, bytes / 64 * 64 + 64);
   } else {
-    mapped_ = (bytes + kHugePage - 1) / kHugePage * kHugePage;
-    data_ = reuse(mapped_);
-    if (data_ == nullptr) data_ = map(mapped_);
+    const Mapping found = reuse((bytes + kHugePage - 1) / kHugePage * kHugePage);
+    mapped_ = found.bytes;
+    data_ = found.data != nullptr ? found.data : map(mapped_);
   }
   if (data_ == nullptr) throw Error("out of memory: no room for ", bytes, " bytes of scratch");
+  if (mapped_ > 0) ++kept().in_use;
 }
 
 Scratch::~Scratch() {
@@ -70,12 +79,14 @@ Scratch::~Scratch() {
     std::free(data_);
     return;
   }
-  auto& [mutex, mappings, total] = kept();
-  const std::scoped_lock lock(mutex);
-  mappings.push_back({data_, mapped_});
-  for (total += mapped_; total > kMaxKeptBytes; mappings.pop_front()) {
-    munmap(mappings.front().data, mappings.front().bytes);
-    total -= mappings.front().bytes;
+  Kept& all = kept();
+  const std::scoped_lock lock(all.mutex);
+  all.most_in_use = std::max(all.most_in_use, all.in_use--);
+  all.mappings.push_back({data_, mapped_});
+  for (all.bytes += mapped_; all.bytes > all.most_in_use * kKeptBytesEach;
+       all.mappings.pop_front()) {
+    munmap(all.mappings.front().data, all.mappings.front().bytes);
+    all.bytes -= all.mappings.front().bytes;
   }
 }
 
