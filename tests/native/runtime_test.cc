@@ -7,7 +7,7 @@
 #include <random>
 #include <thread>
 
-#include "cpu/runtime/memory.h"
+#include "cpu/runtime/cgroups.h"
 #include "runtime_harness.h"
 
 namespace jaxcoll::test {
@@ -186,7 +186,7 @@ void a_rank_fails_once_it_has_met_the_others(const Rank& rank) {
 }
 
 // A host with 1 MiB to spare, whose job has a limit one level above its own group.
-void memory_limits() {
+void container_limits() {
   std::string root = std::filesystem::temp_directory_path() / "jaxcoll-XXXXXX";
   expect(mkdtemp(root.data()) != nullptr, "a temporary folder");
   const auto write = [&root](const std::string& path, const char* text) {
@@ -205,6 +205,19 @@ void memory_limits() {
   for (const auto& [groups, wanted] : cases) {
     write("/proc/self/cgroup", groups);
     expect(available_memory(root) == wanted, groups);
+  }
+  write("/sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  write("/sys/fs/cgroup/job/cpu.max", "380000 100000\n");
+  write("/sys/fs/cgroup/cpu/job/step/cpu.cfs_quota_us", "-1\n");
+  write("/sys/fs/cgroup/cpu/job/step/cpu.cfs_period_us", "100000\n");
+  write("/sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "2000\n");
+  write("/sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "10000\n");
+  const std::pair<const char*, int> quotas[] = {{"3:cpuset:/job/step\n0::/\n", INT32_MAX},
+                                                {"0::/job/step\n", 4},
+                                                {"5:cpuacct,cpu:/job/step\n0::/\n", 1}};
+  for (const auto& [groups, wanted] : quotas) {
+    write("/proc/self/cgroup", groups);
+    expect(cpu_quota(root) == wanted, groups);
   }
   std::filesystem::remove_all(root);
 }
@@ -242,7 +255,7 @@ int main(int argc, char** argv) {
   if (argc > 1 && std::string_view(argv[1]) == "processes") {
     run_all(2, 2);
   } else {
-    jaxcoll::test::memory_limits();
+    jaxcoll::test::container_limits();
     for (const int devices : {2, 3, 8}) run_all(1, devices);
   }
   std::puts("runtime: all passed");

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "cpu/runtime/cgroups.h"
 #include "cpu/runtime/device_state.h"
-#include "cpu/runtime/memory.h"
 #include "cpu/runtime/world.h"
 #include "protocol/error.h"
 

@@ -11,7 +11,7 @@
 #include <random>
 #include <system_error>
 
-#include "cpu/runtime/memory.h"
+#include "cpu/runtime/cgroups.h"
 #include "protocol/error.h"
 
 namespace jaxcoll {

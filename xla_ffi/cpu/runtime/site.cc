@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "cpu/runtime/cgroups.h"
 #include "protocol/hash.h"
 
 namespace jaxcoll {
@@ -98,7 +99,8 @@ Group Site::resolve(int position) const {
       std::min(usable_cores() / std::max(in_process, 1),
                static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / std::max(on_host, 1));
   group.is_crowded = share == 0;
-  group.cores = std::max(share, 1);
+  static const int quota = cpu_quota();
+  group.cores = std::max(std::min(share, quota / std::max(on_host, 1)), 1);
   return group;
 }
 
