@@ -25,6 +25,7 @@ IMPORTS = {
     "core": set(),
     "cuda": {"core"},
     "collectives": {"core"},
+    "rewrite": {"core"},
     "matmul": {"collectives", "core"},
     "experts": {"collectives", "core"},
     "memory": {"cuda", "core"},

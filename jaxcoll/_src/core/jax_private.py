@@ -112,6 +112,14 @@ def depends_on_devices(primitive: Primitive) -> None:
     _private("dispatch").prim_requires_devices_during_lowering.add(primitive)
 
 
+@_needed_for("the compiler pass")
+def add_to_cache_key(text: Callable[[], str]) -> None:
+    """For the key of every program in the persistent cache."""
+    keys = _private("cache_key")
+    before = keys.custom_hook
+    keys.custom_hook = lambda: before() + text()
+
+
 def run_eagerly(primitive: Primitive) -> None:
     find = _needed_for("ops outside jit")(lambda: _private("dispatch").apply_primitive)
     primitive.def_impl(lambda *operands, **params: find()(primitive, *operands, **params))

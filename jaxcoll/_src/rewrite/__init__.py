@@ -1,0 +1,1 @@
+"""The compiler pass, which edits a program after XLA has optimized it."""
