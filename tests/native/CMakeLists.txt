@@ -5,10 +5,15 @@ set(twin_flags -Wno-psabi -iquote ${CMAKE_CURRENT_SOURCE_DIR}/twin)
 set_source_files_properties(twin/amx.cc twin/avx512.cc
                             PROPERTIES COMPILE_OPTIONS "${twin_flags};-O3;-fno-sanitize=all")
 list(APPEND twin_flags -DJAXCOLL_TWIN -Og)
-jaxcoll_add_isa(kernels_test amx_twin 64 SOURCES gemm/isa/amx/isa.cc FLAGS ${twin_flags})
-jaxcoll_add_isa(kernels_test avx512_twin 64 SOURCES gemm/isa/avx512/isa.cc FLAGS ${twin_flags})
-jaxcoll_add_isa(kernels_test avx512bf16_twin 64 SOURCES gemm/isa/avx512/isa.cc
-                FLAGS ${twin_flags} -DJAXCOLL_PAIRS)
+function(add_twin name folder per_word)
+  jaxcoll_add_isa(kernels_test ${name}_twin 64 SOURCES gemm/isa/${folder}/isa.cc
+                  FLAGS ${twin_flags} -DJAXCOLL_PER_WORD=${per_word})
+endfunction()
+add_twin(avx512 avx512 1)
+add_twin(avx512bf16 avx512 2)
+add_twin(avx512vnni avx512 4)
+add_twin(amx amx 2)
+add_twin(amxint8 amx 4)
 add_test(NAME kernels COMMAND kernels_test)
 
 target_compile_definitions(jaxcoll_core PRIVATE JAXCOLL_JITTER)

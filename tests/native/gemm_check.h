@@ -396,6 +396,33 @@ inline void test_ends_of_memory(bool k_major) {
   munmap(memory, 6 * kRoom);
 }
 
+// Two int8 operands have instructions of their own, with four to a word and sums in int32.
+inline void test_integers(bool k_major) {
+  constexpr Blocks kMaps[] = {kUnscaled, kPerRow, {1, 128}, {128, 128}, {1, 32}, {2, 100}, {1, 50}};
+  for (const Blocks& blocks : kMaps) {
+    for (const int64_t m : {1, 3, 4, 5, 8, 17, 33, 64, 65, 97}) {
+      const auto k = static_cast<int64_t>(256 + random_bits() % (m < 40 ? 500 : 100));
+      check_product("integers", {kS8, m, k, false, blocks},
+                    {kS8, static_cast<int64_t>(16 + random_bits() % 100), k, k_major, blocks});
+    }
+  }
+  constexpr int64_t kShapes[][3] = {{2, 8301, 67}, {19, 9001, 70}, {271, 2101, 19}, {66, 67, 1091}};
+  for (const auto& [m, k, n] : kShapes) {
+    check_product("integer blocks", {kS8, m, k, false, kPerRow}, {kS8, n, k, k_major, kPerRow});
+  }
+  // The largest sums, which would overflow an int32 that covered all of K.
+  for (const auto& [m, code] : {std::pair{1, 0x80}, {9, 0x7f}}) {
+    Matrix a(kS8, m, 140000, false, kUnscaled);
+    Matrix b(kS8, 16, a.depth, k_major, kUnscaled);
+    std::ranges::fill(a.data, std::byte{0x80});
+    std::ranges::fill(b.data, static_cast<std::byte>(code));
+    const double wanted = -128.0 * static_cast<int8_t>(code) * static_cast<double>(a.depth);
+    for (const float sum : multiply(a, b, 1)) {
+      require(std::fabs(sum / wanted - 1) < 1e-4, "a long sum of integers is wrong");
+    }
+  }
+}
+
 inline void test_gemm() {
   require(!is_gemm_operand(DType::kF64), "f64 is accepted as an operand");
   test_short_last_run();
@@ -405,6 +432,7 @@ inline void test_gemm() {
     test_scale_maps(k_major);
     test_blocks_and_teams(k_major);
     test_large_tiles(k_major);
+    test_integers(k_major);
     test_wide_operands(k_major);
     test_extreme_elements(k_major);
     test_all_codes(k_major);

@@ -37,6 +37,8 @@ inline void test_plans_of_types() {
       {'c', "simd blocked compact panels"}, {'f', "simd blocked f32 panels"},
       {'v', "avx512 streamed dots"},        {'V', "avx512 blocked panels"},
       {'p', "avx512bf16 streamed dots"},    {'P', "avx512bf16 blocked panels"},
+      {'q', "avx512vnni streamed dots"},    {'Q', "avx512vnni blocked panels"},
+      {'i', "amxint8 streamed tiles"},      {'I', "amxint8 blocked tiles"},
       {'t', "amx streamed tiles"},          {'T', "amx blocked tiles"}};
   const std::string simd = "ssssss dddddd cccccc cccccc ffffff";
   const std::string wide = "ssssss vvvddd VVVVVV VVVVVV VVVVVV";
@@ -47,12 +49,16 @@ inline void test_plans_of_types() {
   const std::string split = "ssssss vvvddd VVVtVt VtVttt VTVTTT";
   const std::string tiles = "ssssss vvvddd VtVttt VtVttt TTTTTT";
   const std::string scaled_tiles = "ssssss ddvddd ccVttt VtVttt TTTTTT";
+  const std::string quads = "sssssQ ddvddq ccVVVQ VVVVVQ VVVVVQ";
+  const std::string quads_or_pairs = "sssPPQ ddvppq ccVPPQ VPVPPQ VPVPPQ";
+  const std::string integer_tiles = "sssssQ ddvddq ccVtti VtVtti TTTTTI";
   const std::map<std::string, std::vector<std::string>> tables = {
       {"portable", {simd, simd, simd, simd, simd, simd}},
       {"avx2", {simd, simd, simd, simd, simd, simd}},
       {"avx512", {wide, wide, wide, scaled, scaled, scaled}},
-      {"avx512bf16", {wide, pairs, wide, scaled_pairs, scaled_pairs, scaled_pairs}},
-      {"amx", {split, tiles, split, scaled_tiles, scaled_tiles, scaled_tiles}}};
+      {"avx512vnni", {wide, wide, wide, scaled, scaled, quads}},
+      {"avx512bf16", {wide, pairs, wide, scaled_pairs, scaled_pairs, quads_or_pairs}},
+      {"amx", {split, tiles, split, scaled_tiles, scaled_tiles, integer_tiles}}};
 
   constexpr int64_t kRows[] = {2, 2, 16, 48, 200};
   for (size_t i = 0; i < std::size(kOperands); ++i) {

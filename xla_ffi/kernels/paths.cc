@@ -18,8 +18,10 @@
 JAXCOLL_DECLARE_BUILD(portable)
 JAXCOLL_DECLARE_BUILD(avx2)
 JAXCOLL_DECLARE_BUILD(avx512)
+JAXCOLL_DECLARE_BUILD(avx512vnni)
 JAXCOLL_DECLARE_BUILD(avx512bf16)
 JAXCOLL_DECLARE_BUILD(amx)
+JAXCOLL_DECLARE_BUILD(amxint8)
 
 namespace jaxcoll {
 namespace kernels {
@@ -37,18 +39,20 @@ bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
 
-bool has_byte_permutes() { return has_avx512() && __builtin_cpu_supports("avx512vbmi"); }
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
+bool has_byte_permutes() { return has_vnni() && __builtin_cpu_supports("avx512vbmi"); }
 
 bool has_avx512bf16() { return has_byte_permutes() && __builtin_cpu_supports("avx512bf16"); }
 
 // Linux must permit the tiles, for the whole process. It refuses before 5.16, in some sandboxes,
 // and if a thread's signal stack has no room for them.
 bool has_amx() {
-  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  constexpr unsigned kTilesAndTypes = 1U << 22 | 1U << 24 | 1U << 25;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return has_byte_permutes() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-         (edx & kBf16AndTiles) == kBf16AndTiles &&
+         (edx & kTilesAndTypes) == kTilesAndTypes &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -58,10 +62,13 @@ std::vector<Path> list_paths() {
 #ifdef JAXCOLL_X86
   __builtin_cpu_init();
   const ReduceLoops* const reduce = &avx2::kReduce;
+  const Isa* const quads = &avx512vnni::kIsa;
+  const Isa* const singles = &avx512::kIsa;
   std::vector<Path> paths = {
-      {"amx", has_amx(), {&amx::kIsa, &avx512::kIsa, &avx2::kIsa}, reduce},
-      {"avx512bf16", has_avx512bf16(), {&avx512bf16::kIsa, &avx512::kIsa, &avx2::kIsa}, reduce},
-      {"avx512", has_avx512(), {&avx512::kIsa, &avx2::kIsa}, reduce},
+      {"amx", has_amx(), {&amxint8::kIsa, &amx::kIsa, quads, singles, &avx2::kIsa}, reduce},
+      {"avx512bf16", has_avx512bf16(), {quads, &avx512bf16::kIsa, singles, &avx2::kIsa}, reduce},
+      {"avx512vnni", has_vnni(), {quads, singles, &avx2::kIsa}, reduce},
+      {"avx512", has_avx512(), {singles, &avx2::kIsa}, reduce},
       {"avx2", has_avx2(), {&avx2::kIsa}, reduce},
       everywhere,
   };

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <tuple>
 
 #include "arithmetic.h"
 #include "kernels/gemm/isa/amx/instructions.h"
@@ -27,6 +28,16 @@ void require(bool condition, const char* message) {
 Tile& configured(int index) {
   require(index < 8 && tiles[index].rows > 0, "the tile is not configured");
   return tiles[index];
+}
+
+std::tuple<Tile&, const Tile&, const Tile&> operands(int sums, int left, int right) {
+  require(sums != left && sums != right && left != right, "a tile is named twice");
+  Tile& c = configured(sums);
+  const Tile& a = configured(left);
+  const Tile& b = configured(right);
+  require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows,
+          "the shapes do not fit");
+  return {c, a, b};
 }
 
 }  // namespace
@@ -62,14 +73,24 @@ void store_tile(int tile, void* to, int64_t stride) {
   }
 }
 
+// TDPBSSD
+void add_integer_tile_product(int sums, int left, int right) {
+  const auto [c, a, b] = operands(sums, left, right);
+  for (int m = 0; m < c.rows; ++m) {
+    for (int k = 0; k < b.rows; ++k) {
+      for (int n = 0; n < c.row_bytes / 4; ++n) {
+        for (int shift = 0; shift < 32; shift += 8) {
+          c.words[m][n] += static_cast<int8_t>(a.words[m][k] >> shift) *
+                           static_cast<int8_t>(b.words[k][n] >> shift);
+        }
+      }
+    }
+  }
+}
+
 // TDPBF16PS: the even and the odd products are summed apart, and then added to the tile.
 void add_tile_product(int sums, int left, int right) {
-  require(sums != left && sums != right && left != right, "a tile is named twice");
-  Tile& c = configured(sums);
-  const Tile& a = configured(left);
-  const Tile& b = configured(right);
-  require(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows,
-          "the shapes do not fit");
+  const auto [c, a, b] = operands(sums, left, right);
   for (int m = 0; m < c.rows; ++m) {
     float even[16] = {};
     float odd[16] = {};

@@ -171,4 +171,11 @@ void add_products_of_pairs(__m512& sum, __m512i x, __m512i y) {
   });
 }
 
+// VPDPBUSD
+void add_products_of_quads(Int32Lanes& sum, __m512i unsigned_x, __m512i y) {
+  const auto left = lanes<uint8_t>(unsigned_x);
+  const auto right = lanes<int8_t>(y);
+  for (size_t i = 0; i < left.size(); ++i) sum[i / 4] += left[i] * right[i];
+}
+
 }  // namespace jaxcoll::kernels

@@ -11,6 +11,12 @@ namespace jaxcoll::kernels {
 namespace amx_twin {
 extern const Isa kIsa;
 }
+namespace amxint8_twin {
+extern const Isa kIsa;
+}
+namespace avx512vnni_twin {
+extern const Isa kIsa;
+}
 namespace avx512bf16_twin {
 extern const Isa kIsa;
 }
@@ -22,7 +28,8 @@ extern const Isa kIsa;
 // that of the portable path, which stands in where the CPU lacks it.
 inline Path twin_of(Path path) {
   for (const Isa*& isa : path.isas) {
-    for (const Isa* twin : {&amx_twin::kIsa, &avx512bf16_twin::kIsa, &avx512_twin::kIsa}) {
+    for (const Isa* twin : {&amx_twin::kIsa, &amxint8_twin::kIsa, &avx512vnni_twin::kIsa,
+                            &avx512bf16_twin::kIsa, &avx512_twin::kIsa}) {
       if (twin->name == std::string(isa->name) + "_twin") isa = twin;
     }
   }

@@ -5,11 +5,11 @@ namespace jaxcoll::kernels {
 
 void run_streamed(const Plan& plan, const Team& team) {
   const Gemm& p = plan.problem();
-  Scratch a;
+  Scratch a, unused;
   const auto work_on = [&](Range columns, Scratch& sums) {
     return plan.work({0, p.m}, columns, {0, p.k}, a, sums);
   };
-  plan.kernel().decode_a(work_on({0, p.n}, a));
+  plan.kernel().decode_a(work_on({0, p.n}, unused));
 
   // No spare tasks, since parts of the weight's rows are slower to read than whole ones.
   const int64_t workers = useful_workers(plan, team);

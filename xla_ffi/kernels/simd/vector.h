@@ -69,12 +69,12 @@ JAXCOLL_INLINE void store(void* to, V value) {
 // Subtracting zero keeps every value, -0 included, so it compiles to the broadcast alone.
 JAXCOLL_INLINE F32 splat(float value) { return value - F32{}; }
 
-template <int kRows, int kWidth>
-JAXCOLL_INLINE void clear(F32 (&sums)[kRows][kWidth]) {
+template <class Sum, int kRows, int kWidth>
+JAXCOLL_INLINE void clear(Sum (&sums)[kRows][kWidth]) {
   JAXCOLL_UNROLL
   for (int i = 0; i < kRows; ++i) {
     JAXCOLL_UNROLL
-    for (int v = 0; v < kWidth; ++v) sums[i][v] = F32{};
+    for (int v = 0; v < kWidth; ++v) sums[i][v] = Sum{};
   }
 }
 

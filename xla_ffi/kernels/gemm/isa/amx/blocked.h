@@ -23,7 +23,7 @@ void decode_block(const Gemm& p, const Block& block, std::byte* panels, int64_t 
 }
 
 inline void decode_rows_of_a(const Gemm& p, Range rows, Stretches stretches, std::byte* panel) {
-  with_type(p.a.type, [&]<DType kType>() {
+  with_tile_type(p.a.type, [&]<DType kType>() {
     decode_left<kType>({a_at(p, rows.begin, 0), a_stride(p), rows.size()}, stretches, panel);
   });
 }
@@ -38,7 +38,8 @@ inline void multiply_block(const Work& w, const Block& block) {
   auto* const left = w.a.reserve<std::byte>(panel_bytes(p.a.type, stretches));
   auto* const right = right_memory.reserve<std::byte>(width / kPanelSide * panel_stride);
   auto* const row_factors = factor_memory.reserve<float>(stretches.count * kPanelSide);
-  with_type(p.b.type, [&]<DType kType>() { decode_block<kType>(p, block, right, panel_stride); });
+  with_tile_type(p.b.type,
+                 [&]<DType kType>() { decode_block<kType>(p, block, right, panel_stride); });
   ColumnFactors factors(p.b.scale, w.order, block.columns, width);
   const float* const* const column_factors = factors.of_each(stretches);
 

@@ -1,17 +1,17 @@
 // Decodes operands into panels of tiles.
 //
 // A tile is 16 rows of 64 bytes. A panel covers 32 rows of the left operand or 32 columns of the
-// right one. It is by step of 32 along K, then by part, and then two tiles. Each stretch is padded
-// with zeros to whole steps.
+// right one. It is by step of 16 words along K, then by part, and then two tiles. Each stretch is
+// padded with zeros to whole steps.
 #pragma once
 
-#include "kernels/gemm/isa/avx512/pairs.h"
+#include "kernels/gemm/isa/avx512/primitives.h"
 
 namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kTileSide = 16;
 inline constexpr int64_t kPanelSide = 2 * kTileSide;
-inline constexpr int64_t kStepDepth = 32;
+inline constexpr int64_t kStepDepth = kTileSide * kPerWord;
 inline constexpr int64_t kTileRowBytes = 64;
 inline constexpr int64_t kTileBytes = kTileSide * kTileRowBytes;
 inline constexpr int64_t kPartBytes = 2 * kTileBytes;
@@ -20,6 +20,18 @@ inline constexpr int64_t kRowsAhead = 8;  // from the row that is decoded to the
 // A value is the exact sum of this many bf16, its parts.
 constexpr int parts_of(DType type) { return type == DType::kF32 ? 3 : type == DType::kF16 ? 2 : 1; }
 constexpr int64_t step_bytes(DType type) { return parts_of(type) * kPartBytes; }
+
+// The lines that two steps of one row take, as it is stored.
+template <DType kType>
+inline constexpr int64_t kLinesOfTwoSteps = 2 * kStepDepth * kSize<kType> / kCacheLine;
+
+// Calls body.template operator()<type>() for a type that this build multiplies.
+template <class Body>
+JAXCOLL_INLINE void with_tile_type(DType type, const Body& body) {
+  with_type(type, [&]<DType kType>() {
+    if constexpr (holds(kType) || !kHasIntegerSums) body.template operator()<kType>();
+  });
+}
 
 // The steps from the start of some stretches to that of one, or to their end.
 JAXCOLL_INLINE int64_t steps_before(const Stretch& stretch, Stretches all) {
@@ -67,11 +79,15 @@ class RowFetcher {
   int64_t at_ = 0;
 };
 
-// The parts of 64 adjacent elements, and zeros for those outside the mask.
+// The parts of two steps of adjacent elements, and zeros from `count` on.
 template <DType kType>
-JAXCOLL_INLINE void decode_parts(const std::byte* in, uint64_t mask,
+JAXCOLL_INLINE void decode_parts(const std::byte* in, int64_t count,
                                  Words (&out)[parts_of(kType)][2]) {
-  if constexpr (holds(kType)) {
+  uint64_t mask = first_bits(count);
+  if constexpr (kHasIntegerSums) {
+    out[0][0] = load_bytes(in, mask);
+    out[0][1] = load_bytes(in + kStepDepth, first_bits(count - kStepDepth));
+  } else if constexpr (holds(kType)) {
     decode_along<kType>(in, mask, out[0]);
   } else {
     static constexpr auto kHighHalves = make_table<uint16_t, 32>([](int i) { return 2 * i + 1; });
@@ -115,9 +131,9 @@ void decode_left(Rows rows, Stretches stretches, std::byte* panel) {
       for (int64_t k = stretch.depth.begin; k < end; k += 2 * kStepDepth) {
         prefetch_lines<2>(
             reinterpret_cast<uintptr_t>(in) + k * kSize<kType> + kRowsAhead * rows.stride,
-            kSize<kType>);
+            kLinesOfTwoSteps<kType>);
         Words words[parts_of(kType)][2];
-        decode_parts<kType>(in + k * kSize<kType>, first_bits(end - k), words);
+        decode_parts<kType>(in + k * kSize<kType>, end - k, words);
         JAXCOLL_UNROLL
         for (int step = 0; step < 2; ++step) {
           if (k + step * kStepDepth >= end) break;
@@ -162,22 +178,20 @@ void decode_right(const Gemm& p, Stretches stretches, Range columns, std::byte* 
     const int64_t depth = stretch.depth.size();
     const std::byte* const first = b_at(p, stretch.depth.begin, columns.begin);
     std::byte* const steps = panels + steps_before(stretch, stretches) * step_bytes(kType);
-    for (int64_t k = 0; k < round_up(depth, kStepDepth); k += 2) {
+    for (int64_t k = 0; k < round_up(depth, kStepDepth); k += kPerWord) {
       const std::byte* in = first + lesser(k, depth - 1) * stride;
       std::byte* out =
-          steps + k / kStepDepth * step_bytes(kType) + k % kStepDepth * kTileRowBytes / 2;
+          steps + k / kStepDepth * step_bytes(kType) + k % kStepDepth * kTileRowBytes / kPerWord;
       for (int64_t j = 0; j < width; j += kWordColumns) {
-        const uint64_t mask = first_bits(width - j);
-        const uint64_t masks[2] = {k < depth ? mask : 0, k + 1 < depth ? mask : 0};
-        ahead.fetch<kSize<kType>>();
-        ahead.fetch<kSize<kType>>();
+        JAXCOLL_UNROLL
+        for (int row = 0; row < kPerWord; ++row) ahead.fetch<kSize<kType>>();
         Words words[kParts][kPanelVectors];
         if constexpr (kParts == 1) {
-          decode_across<kType>(in, stride, masks, words[0]);
+          decode_across<kType>(in, stride, first_bits(width - j), depth - k, words[0]);
         } else {
           Words upper[kParts][2], lower[kParts][2];
-          decode_parts<kType>(in, masks[0], upper);
-          decode_parts<kType>(in + stride, masks[1], lower);
+          decode_parts<kType>(in, k < depth ? width - j : 0, upper);
+          decode_parts<kType>(in + stride, k + 1 < depth ? width - j : 0, lower);
           JAXCOLL_UNROLL
           for (int part = 0; part < kParts; ++part) zip_rows(upper[part], lower[part], words[part]);
         }

@@ -41,4 +41,10 @@ JAXCOLL_INLINE void add_tile_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
 }
 
+// The same for four int8 in place of each pair, and sums in int32.
+template <int kSums, int kLeft, int kRight>
+JAXCOLL_INLINE void add_integer_tile_product() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
+}
+
 }  // namespace jaxcoll::kernels::JAXCOLL_ISA

@@ -1,4 +1,4 @@
-// The kernels for Intel's matrix unit, which multiplies bf16 and sums in f32.
+// The kernels for Intel's matrix unit, compiled once for bf16 with sums in f32, and once for int8.
 #include "kernels/gemm/isa/amx/streamed.h"
 #include "kernels/gemm/magnitudes.h"
 
@@ -12,6 +12,7 @@ constexpr int64_t kDecodeCost = 32;
 // parts. Some of those are zero, so an infinity in the other operand would give NaN.
 bool suits_types(const Gemm& p) {
   if (holds(p.a.type) && holds(p.b.type)) return true;
+  if (kHasIntegerSums) return false;
   if (holds(p.a.type)) return !has_infinity(p.a, p.m * p.k);
   if (p.b.type == DType::kF8E4M3FN || p.b.type == DType::kS8) return true;
   return holds(p.b.type) && p.m > kMaxRowsWithoutScan && !has_infinity(p.b, p.n * p.k);
@@ -20,7 +21,7 @@ bool suits_types(const Gemm& p) {
 bool suits_streaming(const Gemm& p) {
   // An (n, k) weight passes over all of decoded `a` many times, which must stay in the L2 cache.
   const int64_t max_bytes = p.transpose_b ? 3 << 19 : 3 << 20;
-  const int64_t bytes = round_up(p.m, kTileSide) * p.k * parts_of(p.a.type) * 2;
+  const int64_t bytes = round_up(p.m, kTileSide) * p.k * parts_of(p.a.type) * 4 / kPerWord;
   return p.m >= kMinRows && p.m <= kMaxStreamedRows && holds(p.b.type) && bytes <= max_bytes &&
          suits_types(p);
 }
@@ -33,7 +34,7 @@ bool suits_blocks(const Gemm& p) {
 Blocking streamed_blocking(const Gemm& p) {
   // The depth bounds the rounding error of a sum.
   if (p.transpose_b) return {.stretch = 4096, .padding = kStepDepth, .decode_cost = kDecodeCost};
-  return {.stretch = 64,
+  return {.stretch = 2 * kStepDepth,
           .padding = kStepDepth,
           .max_columns = (1 << 17) / p.m,  // `c` stays in the L2 cache
           .decode_cost = kDecodeCost};
@@ -41,11 +42,11 @@ Blocking streamed_blocking(const Gemm& p) {
 
 // A block of `b` is about 1 MiB once it is decoded.
 Blocking block_blocking(const Gemm& p) {
-  const int64_t depth = holds(p.a.type) ? 512 : 256;
+  const int64_t depth = (holds(p.a.type) ? 256 : 128) * kPerWord;
   return {.stretch = depth,
           .padding = kStepDepth,
           .depth = depth,
-          .width = (1 << 19) / (depth * parts_of(p.b.type)) / kColumnUnit * kColumnUnit,
+          .width = (1 << 18) * kPerWord / (depth * parts_of(p.b.type)) / kColumnUnit * kColumnUnit,
           .pass = round_up(p.k, depth),
           .fetches_ahead = false,
           .row_unit = kPanelSide,

@@ -33,7 +33,7 @@ inline void decode_all_of_a(const Work& w) {
   const DecodedA a(w);
   for (int64_t i = 0; i < p.m; i += kPanelSide) {
     const Rows rows = {a_at(p, i, 0), a_stride(p), w.rows.part(i, kPanelSide).size()};
-    with_type(p.a.type, [&]<DType kType>() {
+    with_tile_type(p.a.type, [&]<DType kType>() {
       (p.transpose_b ? decode_transposed<kType> : decode_left<kType>)(rows, w.stretches,
                                                                       a.panel(i));
     });
@@ -130,16 +130,16 @@ class WeightRows {
   JAXCOLL_INLINE void decode_next() {
     if (next_ == stretches_.end()) return;
     const int64_t stride = b_stride(p_);
-    const uint64_t mask = first_bits(next_->depth.end - k_);
+    const int64_t count = next_->depth.end - k_;
     const std::byte* in = b_at(p_, k_, columns_.begin);
     std::byte* out = ring_[filled_++ % kSlots];
     RowFetcher ahead = ahead_;  // a copy cannot alias the stores
     for (int64_t left = columns_.size(); left > 0; --left, in += stride, out += kTileRowBytes) {
-      ahead.fetch<kSize<kType>>();
-      Words words[2];
-      decode_along<kType>(in, mask, words);
-      store(out, words[0]);
-      store(out + kTileBytes, words[1]);
+      ahead.fetch<kLinesOfTwoSteps<kType>>();
+      Words words[1][2];
+      decode_parts<kType>(in, count, words);
+      store(out, words[0][0]);
+      store(out + kTileBytes, words[0][1]);
     }
     ahead_ = ahead;
     k_ = lesser(k_ + 2 * kStepDepth, next_->depth.end);
@@ -154,7 +154,7 @@ class WeightRows {
         constexpr int kRight = 6 + (kTile + kLeft) % 2;
         stream_tile<kRight>(right + kTile / 2 * a_.panel_stride + kTile % 2 * kTileBytes,
                             kTileRowBytes);
-        add_tile_product<kTile, kLeft, kRight>();
+        multiply_tiles<kTile, kLeft, kRight>();
       });
     }
   }
@@ -168,7 +168,7 @@ class WeightRows {
       for (int64_t j = 0; j < columns_.size(); ++j) {
         const F32 of_column = splat(scales_of(p_.b.scale, columns_.begin + j)[stretch.b_inner]);
         const F32 old = stretch.depth.begin == 0 ? F32{} : F32(totals_[t][j]);
-        totals_[t][j] = Words(_mm512_fmadd_ps(stored_[t][j] * of_rows, of_column, old));
+        totals_[t][j] = Words(_mm512_fmadd_ps(to_float(stored_[t][j]) * of_rows, of_column, old));
       }
     }
   }
@@ -185,7 +185,7 @@ class WeightRows {
   }
 
   alignas(kCacheLine) std::byte ring_[kSlots][2 * kTileBytes];
-  F32 stored_[kMaxStreamedRows / kTileSide][kTileSide];
+  Sum stored_[kMaxStreamedRows / kTileSide][kTileSide];
   Words totals_[kMaxStreamedRows / kTileSide][kTileSide];
   const Gemm& p_;
   const DecodedA a_;
@@ -208,7 +208,7 @@ void stream_weight_rows(const Work& w, const Block& block) {
 }
 
 inline void stream(const Work& w, const Block& block) {
-  with_type(w.p.b.type, [&]<DType kType>() {
+  with_tile_type(w.p.b.type, [&]<DType kType>() {
     if constexpr (holds(kType)) {
       (w.p.transpose_b ? stream_weight_rows<kType> : stream_slabs<kType>)(w, block);
     }

@@ -24,6 +24,15 @@ class TileScope {
   TileScope& operator=(const TileScope&) = delete;
 };
 
+template <int kSums, int kLeft, int kRight>
+JAXCOLL_INLINE void multiply_tiles() {
+  if constexpr (kHasIntegerSums) {
+    add_integer_tile_product<kSums, kLeft, kRight>();
+  } else {
+    add_tile_product<kSums, kLeft, kRight>();
+  }
+}
+
 struct PanelPair {
   const std::byte* left;
   const std::byte* right;
@@ -105,13 +114,13 @@ class PanelMultiplier {
         const bool has_new_right = part < right_parts;
         if (has_new_left) load_tile<4>(left, kTileRowBytes);
         if (has_new_right) stream_tile<6>(right, kTileRowBytes);
-        add_tile_product<0, 4, 6>();
+        multiply_tiles<0, 4, 6>();
         if (has_new_right) stream_tile<7>(right + kTileBytes, kTileRowBytes);
-        add_tile_product<1, 4, 7>();
+        multiply_tiles<1, 4, 7>();
         if (is_tall) {
           if (has_new_left) load_tile<5>(left + kTileBytes, kTileRowBytes);
-          add_tile_product<2, 5, 6>();
-          add_tile_product<3, 5, 7>();
+          multiply_tiles<2, 5, 6>();
+          multiply_tiles<3, 5, 7>();
         }
         left += has_new_left ? kPartBytes : 0;
         right += has_new_right ? kPartBytes : 0;
@@ -155,7 +164,7 @@ class PanelMultiplier {
       for (int v = 0; v < 2; ++v) {
         const float* const from = job.from.data + (first + i) * job.from.stride + v * kLanes;
         sums[i][v] = _mm512_fmadd_ps(
-            load<F32>(stored_[first + i] + v * kLanes) * job.row_factors[first + i],
+            to_float(load<Sum>(stored_[first + i] + v * kLanes)) * job.row_factors[first + i],
             job.column_factors[v], _mm512_maskz_loadu_ps(job.read >> (v * kLanes), from));
       }
     }
@@ -169,7 +178,7 @@ class PanelMultiplier {
     }
   }
 
-  alignas(kCacheLine) float stored_[kPanelSide][kPanelSide];
+  alignas(kCacheLine) uint32_t stored_[kPanelSide][kPanelSide];
   alignas(kCacheLine) float totals_[kPanelSide][kPanelSide];
   Pending pending_ = {};
   const Gemm& p_;

@@ -1,6 +1,6 @@
-// The AVX-512 loops multiply 32-bit words of unscaled operands. In one build a word is an f32. In
-// the other it is a pair of bf16, neighbours along K, of which one instruction adds both products
-// to an f32. This is what both share, with each other and with AMX.
+// The AVX-512 loops multiply 32-bit words of unscaled operands. In each build a word is an f32,
+// two bf16 or four int8. Those are neighbours along K, and one instruction adds all their products
+// to a sum. This is what the builds share, with each other and with AMX.
 #pragma once
 
 #include "kernels/gemm/isa/avx512/instructions.h"

@@ -14,7 +14,7 @@ struct WordPanel {
   uint32_t* out;
 };
 
-// An odd depth ends in half a word, whose other half is zero.
+// An odd depth ends in part of a word, whose rest is zero.
 template <DType kType>
 void decode_row(const std::byte* in, int64_t depth, uint32_t* out) {
   for (int64_t k = 0; k < depth; k += kWordDepthUnit) {
@@ -26,6 +26,19 @@ void decode_row(const std::byte* in, int64_t depth, uint32_t* out) {
       out += kLanes;
     }
   }
+}
+
+// What as_weight() adds to the sum over the words of `a` from `first` to `end`.
+JAXCOLL_INLINE int32_t excess_of(const uint32_t* words, int64_t first, int64_t end) {
+  Sum sums = {};
+  for (; first < end; first += kLanes) {
+    accumulate(sums, _mm512_maskz_loadu_epi32(first_bits(end - first), words + first),
+               as_weight(Words{}));
+  }
+  int32_t total = 0;
+  JAXCOLL_UNROLL
+  for (int i = 0; i < kLanes; ++i) total += static_cast<int32_t>(sums[i]);
+  return total;
 }
 
 // Transposing before decoding moves up to four times fewer bytes. Spare columns repeat the last.
@@ -50,7 +63,8 @@ void decode_transposed_panel(const WordPanel& work, Prefetch& ahead) {
         Words words[kExpansion<kType>];
         decode_lanes<kType>(raw[i], words);
         JAXCOLL_UNROLL
-        for (int w = 0; w < kExpansion<kType>; ++w, out += kWordColumns) store(out, words[w]);
+        for (int w = 0; w < kExpansion<kType>; ++w, out += kWordColumns)
+          store(out, as_weight(words[w]));
       }
     }
   }

@@ -33,10 +33,10 @@ class WordDotGroups {
   }
 
  private:
-  static constexpr int kColumns = kRows <= 2 ? 4 : 2;
+  static constexpr int kColumns = kRows <= 2 || kHasIntegerSums ? 4 : 2;
   static constexpr int kVectors = kWordDepthUnit / kPerWord / kLanes;  // in a step
   static constexpr int64_t kColumnsAhead = 8 / kSize<kType>;
-  using Sums = F32[kColumns][kRows];
+  using Sums = Sum[kColumns + kHasIntegerSums][kRows];  // and a column of zeros, for the excess
 
   JAXCOLL_INLINE static void step(const WordDots& d, const std::byte* const (&from)[kColumns],
                                   int64_t k, uint64_t mask, Sums& sums) {
@@ -52,9 +52,14 @@ class WordDotGroups {
         JAXCOLL_UNROLL
         for (int i = 0; i < kRows; ++i) {
           const uint32_t* const a = d.a + i * d.a_stride + uint64_t(k) / kPerWord;
-          accumulate(sums[j][i], load<Words>(a + v * kLanes), b[v]);
+          accumulate(sums[j][i], load<Words>(a + v * kLanes), as_weight(b[v]));
         }
       }
+    }
+    JAXCOLL_UNROLL
+    for (int i = 0; i < kRows * kHasIntegerSums; ++i) {
+      const uint32_t* const a = d.a + i * d.a_stride + uint64_t(k) / kPerWord;
+      accumulate(sums[kColumns][i], load<Words>(a), as_weight(Words{}));
     }
   }
 
@@ -68,7 +73,7 @@ class WordDotGroups {
       scales[j] = d.outer ? d.scales + d.outer[column] : d.scales;
     }
 
-    Sums totals;
+    F32 totals[kColumns][kRows];
     clear(totals);
     int64_t k = 0;
     for (int64_t r = 0; r < d.stretches.count; ++r) {
@@ -82,7 +87,8 @@ class WordDotGroups {
       for (int j = 0; j < kColumns; ++j) {
         JAXCOLL_UNROLL
         for (int i = 0; i < kRows; ++i) {
-          totals[j][i] = _mm512_fmadd_ps(sums[j][i] * d.row_factors[r * d.rows + i],
+          if constexpr (kHasIntegerSums) sums[j][i] -= sums[kColumns][i];
+          totals[j][i] = _mm512_fmadd_ps(to_float(sums[j][i]) * d.row_factors[r * d.rows + i],
                                          splat(scales[j][inner]), totals[j][i]);
         }
       }

@@ -13,7 +13,7 @@ bool suits_dots(const Gemm& p) {
 // The AVX2 loops have narrower panels, and need not transpose a weight for a few rows.
 bool suits_panels(const Gemm& p) {
   if (!holds(p.a.type) || !holds(p.b.type) || p.n * kPerWord < kWordColumns) return false;
-  if (kPerWord == 2) return !p.transpose_b || p.m > 2;
+  if (kPerWord > 1) return !p.transpose_b || p.m > 2;
   return p.m > (p.transpose_b ? 10 : 2);
 }
 
@@ -33,7 +33,7 @@ Blocking panel_blocking(const Gemm& p) {
   if (p.m > 96) return blocking;
   // With fewer rows, a panel stays in the L1 cache, and 64 KiB of `b` are fetched ahead into the
   // L2.
-  blocking.stretch = 128;
+  blocking.stretch = kHasIntegerSums ? 256 : 128;
   const int64_t elements = 65536 / element_size(p.b);
   if (p.transpose_b) {
     blocking.depth = elements / kWordColumns;
@@ -48,7 +48,7 @@ Blocking panel_blocking(const Gemm& p) {
 constexpr Kernel kKernels[] = {
     {"dots", Driver::kStreamed, Scaling::kSums, suits_dots, dot_blocking, decode_words_of_a,
      stream_word_dots},
-    {"panels", Driver::kBlocked, Scaling::kSums, suits_panels, panel_blocking, decode_words_of_a,
+    {"panels", Driver::kBlocked, Scaling::kSums, suits_panels, panel_blocking, decode_a_for_panels,
      multiply_word_panels},
 };
 

@@ -14,16 +14,19 @@ JAXCOLL_INLINE void with_held_type(DType type, const Body& body) {
   });
 }
 
-// Decoded `a` is the words of each row, and then the scales by stretch and row.
+// Decoded `a` is the words of each row, and then the scales and any excess, each by stretch
+// and row.
 struct DecodedA {
   int64_t stride;
   uint32_t* words;
   float* factors;
+  int32_t* excess;
 
   explicit DecodedA(const Work& w)
       : stride(padded_stride(round_up(w.stretches.depth().size(), kWordDepthUnit) / kPerWord)),
-        words(w.a.reserve<uint32_t>(w.rows.size() * (stride + w.stretches.count))),
-        factors(reinterpret_cast<float*>(words + w.rows.size() * stride)) {}
+        words(w.a.reserve<uint32_t>(w.rows.size() * (stride + 2 * w.stretches.count))),
+        factors(reinterpret_cast<float*>(words + w.rows.size() * stride)),
+        excess(reinterpret_cast<int32_t*>(factors + w.rows.size() * w.stretches.count)) {}
 };
 
 inline void decode_words_of_a(const Work& w) {
@@ -38,8 +41,22 @@ inline void decode_words_of_a(const Work& w) {
   list_row_factors(w.p.a.scale, w.rows, w.stretches, w.rows.size(), a.factors);
 }
 
+inline void decode_a_for_panels(const Work& w) {
+  decode_words_of_a(w);
+  if (!kHasIntegerSums) return;
+  const DecodedA a(w);
+  const int64_t first = w.stretches.depth().begin;
+  int32_t* excess = a.excess;
+  for (const Stretch& stretch : w.stretches) {
+    for (int64_t i = 0; i < w.rows.size(); ++i) {
+      *excess++ = excess_of(a.words + i * a.stride, (stretch.depth.begin - first) / kPerWord,
+                            ceil_div(stretch.depth.end - first, kPerWord));
+    }
+  }
+}
+
 // The AVX2 loops are as fast at decoding 8 bits to f32.
-constexpr bool has_dots(DType type) { return kPerWord == 2 || size_of(type) > 1; }
+constexpr bool has_dots(DType type) { return kPerWord > 1 || size_of(type) > 1; }
 
 inline void stream_word_dots(const Work& w, const Block& block) {
   const Gemm& p = w.p;
@@ -80,6 +97,7 @@ void multiply_panel(const Work& w, const DecodedA& a, Stretches stretches, Range
   }
   for (const Stretch& stretch : stretches) {
     const int64_t k = stretch.depth.begin;
+    const int64_t listed = (&stretch - w.stretches.first) * w.rows.size();
     const WordProduct product = {
         .a = a.words + (k - w.stretches.depth().begin) / kPerWord,
         .a_stride = a.stride,
@@ -87,7 +105,8 @@ void multiply_panel(const Work& w, const DecodedA& a, Stretches stretches, Range
         .panel = panel + (p.transpose_b ? (k - depth.begin) / kPerWord * kWordColumns : 0),
         .steps = ceil_div(stretch.depth.size(), kPerWord),
         .columns = columns.size(),
-        .row_factors = a.factors + (&stretch - w.stretches.first) * w.rows.size(),
+        .row_factors = a.factors + listed,
+        .excess = a.excess + listed,
         .column_factors = factors.of(stretch),
         .c = p.c + w.rows.begin * p.n + columns.begin,
         .c_stride = p.n,

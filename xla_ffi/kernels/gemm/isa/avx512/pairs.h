@@ -9,13 +9,16 @@
 namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kPerWord = 2;
+using Sum = F32;
 
 constexpr bool holds(DType type) { return size_of(type) == 1 || type == DType::kBF16; }
 
 template <DType kType>
 inline constexpr int kExpansion = 2 / kSize<kType>;
 
-JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) { add_products_of_pairs(sum, x, y); }
+JAXCOLL_INLINE Words as_weight(Words x) { return x; }
+
+JAXCOLL_INLINE void accumulate(Sum& sum, Words x, Words y) { add_products_of_pairs(sum, x, y); }
 
 // The bf16 of a code below 128.
 template <DType kType>
@@ -86,8 +89,9 @@ JAXCOLL_INLINE void zip_rows(const Words (&x)[2], const Words (&y)[2],
 }
 
 template <DType kType>
-JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t stride, const uint64_t (&masks)[2],
+JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t stride, uint64_t mask, int64_t rows,
                                   Words (&out)[kPanelVectors]) {
+  const uint64_t masks[2] = {rows > 0 ? mask : 0, rows > 1 ? mask : 0};
   if constexpr (kType == DType::kBF16) {
     Words x[2], y[2];
     decode_along<kType>(in, masks[0], x);

@@ -1,4 +1,4 @@
-// The primitives for words that are one f32. pairs.h has the same for pairs of bf16.
+// The primitives for words that are one f32. pairs.h and quads.h have the same for others.
 #pragma once
 
 #include "kernels/gemm/isa/avx512/common.h"
@@ -6,6 +6,7 @@
 namespace jaxcoll::kernels::JAXCOLL_ISA {
 
 inline constexpr int64_t kPerWord = 1;
+using Sum = F32;
 
 // Whether words hold every value of a type.
 constexpr bool holds(DType /*type*/) { return true; }
@@ -14,7 +15,10 @@ constexpr bool holds(DType /*type*/) { return true; }
 template <DType kType>
 inline constexpr int kExpansion = 4 / kSize<kType>;
 
-JAXCOLL_INLINE void accumulate(F32& sum, Words x, Words y) { add_products(sum, x, y); }
+// Decoded words of `b`, in the form that accumulate() takes as `y`.
+JAXCOLL_INLINE Words as_weight(Words x) { return x; }
+
+JAXCOLL_INLINE void accumulate(Sum& sum, Words x, Words y) { add_products(sum, x, y); }
 
 // From 16-bit lanes, which hold an fp8 code with its sign extended, or an f16. e4m3_halves in
 // simd/avx2.h explains the carry.
@@ -52,11 +56,11 @@ JAXCOLL_INLINE void decode_along(const std::byte* in, uint64_t mask, Words (&out
   }
 }
 
-// One step of a panel, from kPerWord rows of a (k, n) weight. Each has a mask of columns.
+// One step of a panel, from kPerWord rows of a (k, n) weight. Those from `rows` on are zero.
 template <DType kType>
-JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t /*stride*/,
-                                  const uint64_t (&masks)[2], Words (&out)[kPanelVectors]) {
-  decode_along<kType>(in, masks[0], out);
+JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t /*stride*/, uint64_t mask,
+                                  int64_t /*rows*/, Words (&out)[kPanelVectors]) {
+  decode_along<kType>(in, mask, out);
 }
 
 // Each lane of `raw` holds four bytes of one column. out[i] gets the i-th word of each.

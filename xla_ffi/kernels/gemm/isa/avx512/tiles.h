@@ -16,6 +16,7 @@ struct WordProduct {
   int64_t steps;
   int64_t columns;
   const float* row_factors;
+  const int32_t* excess;        // by row, if sums are integers
   const float* column_factors;  // kWordColumns of them
   float* c;
   int64_t c_stride;
@@ -32,7 +33,8 @@ class Tile {
       a_[i] = p.a + (first + i) * p.a_stride;
       JAXCOLL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        sums_[i][v] = F32{};
+        sums_[i][v] = Sum{};
+        if constexpr (kHasIntegerSums) sums_[i][v] = Sum(S32{} - p.excess[first + i]);
         prefetch(p.c + (first + i) * p.c_stride, (v + 1) * kVectorBytes - 1);
       }
     }
@@ -54,27 +56,28 @@ class Tile {
     float* const c = p.c + first * stride;
     const uint64_t written = first_bits(p.columns);
     const uint64_t read = p.accumulate ? written : 0;
+    F32 results[kRows][kPanelVectors];
     JAXCOLL_UNROLL
     for (int i = 0; i < kRows; ++i) {
       JAXCOLL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const F32 old = _mm512_maskz_loadu_ps(read >> (v * kLanes), c + i * stride + v * kLanes);
-        sums_[i][v] = _mm512_fmadd_ps(sums_[i][v] * p.row_factors[first + i],
-                                      load<F32>(p.column_factors + v * kLanes), old);
+        results[i][v] = _mm512_fmadd_ps(to_float(sums_[i][v]) * p.row_factors[first + i],
+                                        load<F32>(p.column_factors + v * kLanes), old);
       }
     }
     JAXCOLL_UNROLL
     for (int i = 0; i < kRows; ++i) {
       JAXCOLL_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
-        _mm512_mask_storeu_ps(c + i * stride + v * kLanes, written >> (v * kLanes), sums_[i][v]);
+        _mm512_mask_storeu_ps(c + i * stride + v * kLanes, written >> (v * kLanes), results[i][v]);
       }
     }
   }
 
  private:
   const uint32_t* a_[kRows];
-  F32 sums_[kRows][kPanelVectors];
+  Sum sums_[kRows][kPanelVectors];
 };
 
 template <int kRows>
@@ -107,9 +110,11 @@ inline constexpr int kDecodingRows = 4;
 
 // Moves `w` on by one step. A tile that is not the last keeps the panel for the others.
 template <DType kType, bool kIsLast>
-JAXCOLL_INLINE void decode_step(WordPanel& w, const uint64_t (&masks)[2],
+JAXCOLL_INLINE void decode_step(WordPanel& w, uint64_t mask, int64_t rows,
                                 Words (&b)[kPanelVectors]) {
-  decode_across<kType>(w.in, w.stride, masks, b);
+  decode_across<kType>(w.in, w.stride, mask, rows, b);
+  JAXCOLL_UNROLL
+  for (Words& words : b) words = as_weight(words);
   w.in += kPerWord * w.stride;
   JAXCOLL_UNROLL
   for (int v = 0; v < (kIsLast ? 0 : kPanelVectors); ++v, w.out += kLanes) store(w.out, b[v]);
@@ -126,11 +131,11 @@ void multiply_decoding_tile(const WordProduct& p, const WordPanel& weight, Prefe
   for (int64_t step = 0; step < whole; ++step) {
     JAXCOLL_UNROLL
     for (int i = 0; i < (kIsLast ? kPerWord : 1); ++i) fetcher.step();
-    decode_step<kType, kIsLast>(w, {mask, mask}, b);
+    decode_step<kType, kIsLast>(w, mask, kPerWord, b);
     tile.add(step, b);
   }
   if (w.depth % kPerWord != 0) {
-    decode_step<kType, kIsLast>(w, {mask, 0}, b);
+    decode_step<kType, kIsLast>(w, mask, w.depth % kPerWord, b);
     tile.add(whole, b);
   }
   fetcher.leave_rest(ahead);

@@ -13,6 +13,7 @@ void zero_tile(int tile);
 void load_tile(int tile, const void* from, int64_t stride);
 void store_tile(int tile, void* to, int64_t stride);
 void add_tile_product(int sums, int left, int right);
+void add_integer_tile_product(int sums, int left, int right);
 
 template <int kTile>
 void zero_tile() {
@@ -37,6 +38,11 @@ void store_tile(void* to, int64_t stride) {
 template <int kSums, int kLeft, int kRight>
 void add_tile_product() {
   add_tile_product(kSums, kLeft, kRight);
+}
+
+template <int kSums, int kLeft, int kRight>
+void add_integer_tile_product() {
+  add_integer_tile_product(kSums, kLeft, kRight);
 }
 
 }  // namespace jaxcoll::kernels

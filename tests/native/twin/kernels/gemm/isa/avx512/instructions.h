@@ -48,4 +48,7 @@ float _mm512_reduce_add_ps(__m512 x);
 void add_products(__m512& sum, __m512i x, __m512i y);
 void add_products_of_pairs(__m512& sum, __m512i x, __m512i y);
 
+typedef int32_t Int32Lanes __attribute__((vector_size(64)));
+void add_products_of_quads(Int32Lanes& sum, __m512i unsigned_x, __m512i y);
+
 }  // namespace jaxcoll::kernels
