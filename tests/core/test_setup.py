@@ -39,7 +39,9 @@ def test_every_vector_path_of_the_cpu_can_be_chosen(capsys, monkeypatch):
         "portable": set(),
         "avx2": {"avx2", "fma", "f16c"},
         "avx512": {"avx512bw", "avx512vl"},
+        "avx512vnni": {"avx512bw", "avx512vl", "avx512_vnni"},
         "avx512bf16": {"avx512_bf16", "avx512vbmi"},
+        "amx": {"amx_bf16", "amx_int8"},
     }
     for path, features in needs.items():
         monkeypatch.setenv("JAXCOLL_VECTOR", path)

@@ -14,7 +14,10 @@ bool suits_dots(const Gemm& p) {
 bool suits_panels(const Gemm& p) {
   if (!holds(p.a.type) || !holds(p.b.type) || p.n * kPerWord < kWordColumns) return false;
   if (kPerWord > 1) return !p.transpose_b || p.m > 2;
-  return p.m > (p.transpose_b ? 10 : 2);
+  if (p.transpose_b) return p.m > 10;
+  // They also decode fp8 faster, which decides for a few rows of a wide `a`.
+  const bool is_fp8 = element_size(p.b) == 1 && p.b.type != DType::kS8;
+  return p.m > (is_fp8 && element_size(p.a) > 1 ? 8 : 2);
 }
 
 // The depth bounds the rounding error of a sum.

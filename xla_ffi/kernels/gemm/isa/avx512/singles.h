@@ -20,15 +20,39 @@ JAXCOLL_INLINE Words as_weight(Words x) { return x; }
 
 JAXCOLL_INLINE void accumulate(Sum& sum, Words x, Words y) { add_products(sum, x, y); }
 
-// From 16-bit lanes, which hold an fp8 code with its sign extended, or an f16. e4m3_halves in
-// simd/avx2.h explains the carry.
+// From unsigned 16-bit lanes, which hold an fp8 code with its sign extended, or an f16.
+// e4m3_halves in simd/avx2.h explains the carry.
+template <DType kType, class Lanes>
+JAXCOLL_INLINE Lanes to_f16(Lanes x) {
+  if constexpr (kType == DType::kF8E4M3FN) return (x - ((x + 1) & 0x80)) << 7;
+  return kType == DType::kF8E5M2 ? x << 8 : x;
+}
+
+template <DType kType>
+JAXCOLL_INLINE Words widen_f16(__m256i halves) {
+  const F32 values = _mm512_cvtph_ps(halves);
+  return Words(kGain<kType> == 1 ? values : values * kGain<kType>);
+}
+
 template <DType kType>
 JAXCOLL_INLINE Words widen_by_f16(__m256i codes) {
-  auto x = Vector<uint16_t, 32>(codes);
-  if constexpr (kType == DType::kF8E4M3FN) x = (x - ((x + 1) & 0x80)) << 7;
-  if constexpr (kType == DType::kF8E5M2) x <<= 8;
-  const F32 values = _mm512_cvtph_ps(__m256i(x));
-  return Words(kGain<kType> == 1 ? values : values * kGain<kType>);
+  return widen_f16<kType>(__m256i(to_f16<kType>(Vector<uint16_t, 32>(codes))));
+}
+
+// decode_lanes() for fp8, on 32 codes at a time.
+template <DType kType>
+JAXCOLL_INLINE void decode_fp8_lanes(Words raw, Words (&out)[4]) {
+  using Signed = Vector<int16_t, 64>;
+  using Unsigned = Vector<uint16_t, 64>;
+  static constexpr auto kEvenFirst =
+      make_table<uint16_t, 32>([](int i) { return i % 16 * 2 + i / 16; });
+  const auto pairs = Unsigned(_mm512_permutex2var_epi16(raw, kEvenFirst.vector(0), raw));
+  JAXCOLL_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const auto x = Words(to_f16<kType>(Unsigned(Signed(i == 0 ? pairs << 8 : pairs) >> 8)));
+    out[i] = widen_f16<kType>(__builtin_shufflevector(x, x, 0, 1, 2, 3));
+    out[i + 2] = widen_f16<kType>(__builtin_shufflevector(x, x, 4, 5, 6, 7));
+  }
 }
 
 // Sixteen adjacent elements. The mask has a bit for each.
@@ -66,6 +90,7 @@ JAXCOLL_INLINE void decode_across(const std::byte* in, int64_t /*stride*/, uint6
 // Each lane of `raw` holds four bytes of one column. out[i] gets the i-th word of each.
 template <DType kType>
 JAXCOLL_INLINE void decode_lanes(Words raw, Words (&out)[kExpansion<kType>]) {
+  if constexpr (kIsFp8<kType>) return decode_fp8_lanes<kType>(raw, out);
   constexpr int kBits = 8 * kSize<kType>;
   JAXCOLL_UNROLL
   for (int i = 0; i < kExpansion<kType>; ++i) {
