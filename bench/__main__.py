@@ -10,8 +10,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import machine, tables
-from bench.results import Results, SuiteResult
+from bench import machine, manual, tables
+from bench.results import Results, SuiteResult, median_of
 from bench.session import Session
 from bench.suites import SUITES
 
@@ -36,10 +36,11 @@ def _parser() -> argparse.ArgumentParser:
         ("quick", "take fewer and shorter samples"),
         ("check", "run tiny cases for their results, and judge no time"),
         ("report", "measure nothing; print and plot the stored results"),
-        ("docs", "measure nothing; write the stored results into docs/performance.md"),
+        ("docs", "measure nothing; write the stored results into the manual"),
     ):
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=text)
     add("--match", default="", metavar="WORDS", help="only cases with these words: 'psum 1MiB'")
+    add("--runs", type=int, default=1, metavar="N", help="report the medians of N runs")
     add("--out", type=Path, default=ROOT / "bench" / "out", help="default: bench/out")
     add("--strict", action="store_true", help="exit with status 1 if a target is missed")
     parser.set_defaults(mode="full")
@@ -68,19 +69,19 @@ def _run_suite(name: str, mode: str, match: str) -> SuiteResult:
     return result
 
 
-def _measure(names: list[str], mode: str, match: str, path: Path) -> Results:
+def _measure(names: list[str], mode: str, match: str, runs: int, path: Path) -> Results:
     """Returns this run's results, and adds them to the stored ones of the same machine."""
     os.sched_setaffinity(0, machine.two_cores())  # the targets are for a core to each rank
     fresh = Results(machine.describe())
-    try:
-        stored = Results.load(path)
-    except (FileNotFoundError, ValueError):
-        stored = None
+    stored = Results.load(path) if path.exists() else None
     earlier = stored.suites if stored and stored.machine == fresh.machine else {}
     path.parent.mkdir(parents=True, exist_ok=True)
-    for index, name in enumerate(names, 1):
-        print(f"[{index}/{len(names)}] {name}: {SUITES[name].summary}", file=sys.stderr)
-        result = fresh.suites[name] = _run_suite(name, mode, match)
+    done: dict[str, list[SuiteResult]] = {name: [] for name in names}
+    # A suite's runs lie far apart, so that one busy spell cannot touch them all.
+    for index, name in enumerate(names * runs, 1):
+        print(f"[{index}/{len(names) * runs}] {name}: {SUITES[name].summary}", file=sys.stderr)
+        done[name].append(result := _run_suite(name, mode, match))
+        fresh.suites[name] = median_of(done[name])
         print(
             f"  {'FAILED' if result.failed else 'done'} in {result.seconds:.0f} s", file=sys.stderr
         )
@@ -94,20 +95,21 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := [name for name in options.suites if name not in SUITES]:
         parser.error(f"there is no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
+    if options.runs < 1:
+        parser.error(f"--runs must be at least 1, not {options.runs}")
     try:
         from bench import plots
     except ImportError as error:
         parser.error(f"{error}. Install the extra: pip install '.[bench]'")
     path = options.out / "results.json"
     shown = None
-    if options.mode not in ("report", "docs"):
-        shown = _measure(options.suites or list(SUITES), options.mode, options.match, path)
     try:
+        if options.mode not in ("report", "docs"):
+            names = options.suites or list(SUITES)
+            shown = _measure(names, options.mode, options.match, options.runs, path)
         stored = Results.load(path)
         if options.mode == "docs":
-            page = ROOT / "docs" / "performance.md"
-            page.write_text(tables.refresh(page.read_text(), stored))
-            plots.save(plots.headline(stored), page.with_suffix(".png"))
+            plots.save(plots.headline(stored), manual.write(stored, ROOT).with_suffix(".png"))
     except (FileNotFoundError, ValueError) as error:
         parser.error(str(error))
     shown = shown or stored

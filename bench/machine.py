@@ -39,7 +39,8 @@ def describe() -> dict[str, str]:
     fields = dict(re.findall(r"^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     model = [fields.get("model name", platform.machine())]
     model += [f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields]
-    model += [flag for flag in ("avx2", "avx512f") if flag in fields.get("flags", "").split()]
+    flags = fields.get("flags", "").split()
+    model += [flag for flag in ("avx2", "avx512f", "amx_bf16") if flag in flags]
     return {
         "processor": ", ".join(model),
         "vector path": _vector_path(),
@@ -59,14 +60,19 @@ def _limits() -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
+def uses_amx() -> bool:
+    return _vector_path() == "amx"
+
+
 def multiplies_pairs() -> bool:
     """Whether jaxcoll multiplies fp8 as pairs of bf16, which has a peak of its own."""
-    return _vector_path() == "avx512bf16"
+    return _vector_path() in ("avx512bf16", "amx")
 
 
 def fma_peak(flops: float, cores: int = 2, pairs: bool = False) -> Callable[[], None]:
     """A function in which each core does `flops` of f32 or bf16 arithmetic in its registers."""
-    multiply = _limits().multiply_pairs if pairs else _limits().multiply
+    of_pairs = "multiply_tiles" if uses_amx() else "multiply_pairs"
+    multiply = getattr(_limits(), of_pairs if pairs else "multiply")
     multiply.restype = ctypes.c_double
 
     def run() -> None:

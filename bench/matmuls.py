@@ -59,6 +59,11 @@ class Matmul:
         """Of each rank."""
         return 2.0 * float(np.prod(self.shape))
 
+    @property
+    def scatter_dimension(self) -> int:
+        """The rows, or the columns if the rows cannot be shared out."""
+        return int(self.shape[0] % self.mesh.size != 0)
+
     @cached_property
     def operands(self) -> tuple[np.ndarray, ...]:
         """a, b and their scales, each with a leading dimension of ranks."""
@@ -88,6 +93,8 @@ class Matmul:
         if self.gathers:
             return self.products
         total = self.products.sum(0)
+        if self.scatter_dimension == 1:
+            return np.stack(np.split(total, self.mesh.size, axis=1))
         total[len(total) if live_rows is None else live_rows :] = 0
         return total.reshape(self.mesh.size, -1, total.shape[1])
 
@@ -106,6 +113,7 @@ class Matmul:
             (True, False): jaxcoll.fused_all_gather_matmul,
         }[self.gathers, self.dtype == FP8]
         op = partial(op, axis_name=AXIS, out_dtype=jnp.bfloat16, transpose_b=transpose_b)
+        op = op if self.gathers else partial(op, scatter_dimension=self.scatter_dimension)
         operands = (a, b, a_scale, b_scale) if self.dtype == FP8 else (a, b)
         if live_rows is None:
             return ranks.bind(op, self.mesh, *operands)
@@ -124,6 +132,11 @@ class Matmul:
             ranks.check(f"jaxcoll at {m} rows of {self.shape}", calls[m](), total[:m], TOLERANCE)
         return calls
 
+    def in_bf16(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each rank's a and b, without their scales."""
+        a, b = (_to_f32(x).astype(jnp.bfloat16) for x in self.operands[:2])
+        return list(zip(a, b, strict=True))
+
     def unfused(self, form: plain.Form) -> Call:
         def function(a: Any, b: Any, a_scale: Any, b_scale: Any) -> jax.Array:
             if self.gathers:
@@ -135,7 +148,9 @@ class Matmul:
             if self.dtype == FP8:
                 y *= lax.all_gather(a_scale, AXIS, tiled=True) if self.gathers else a_scale
                 y *= b_scale
-            return (y if self.gathers else lax.psum_scatter(y, AXIS, tiled=True)).astype("bfloat16")
+            if not self.gathers:
+                y = lax.psum_scatter(y, AXIS, scatter_dimension=self.scatter_dimension, tiled=True)
+            return y.astype("bfloat16")
 
         a, b, *scales = self.operands
         call = ranks.bind(function, self.mesh, a, [form.store(w) for w in b], *scales)

@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from bench.results import Ratio, Results, Row
-from bench.tables import format_bytes, format_ratio
+from bench import headlines
+from bench.results import Results, Row
+from bench.tables import describe, format_bytes, format_speedup
 from jaxcoll._src.timing import format_seconds
 
 COLOURS = ["#1f63b5", "#e08214", "#2e9e6b", "#9467bd", "#c23b4b"]  # jaxcoll comes first
@@ -59,34 +60,28 @@ def _sweep(rows: Sequence[Row], title: str) -> Figure:
     return figure
 
 
-def _headline_ratios(results: Results) -> dict[str, Ratio]:
-    """The first ratio of each row is against the strongest peer."""
-    bars = {}
-    for row in results.rows("fused"):
-        shape = " x ".join(map(str, row.case["M, K, N"]))
-        bars[f"fused fp8 {shape}, vs best plain JAX"] = row.ratios[0]
-    for table, peer in ("collectives-f32", "lax"), ("processes", "gloo, two processes"):
-        for row in results.rows(table):
-            if row.case["op"] == "psum" and row.ratios[0].target is not None:
-                bars[f"psum {format_bytes(row.case['bytes'])}, vs {peer}"] = row.ratios[0]
-    for row in results.rows("processes-mean"):
-        bars["collectives vs the best MPI, geometric mean"] = row.ratios[0]
-    for row in results.rows("gpt2-speed"):
-        if row.case["phase"] == "decode":
-            bars[f"GPT-2 decode, batch {row.case['batch']}, vs best plain JAX"] = row.ratios[0]
+def _bars(results: Results) -> dict[str, float]:
+    """The headlines, and then the worst loss of each table, if it is not among them."""
+    found = headlines.found(results)
+    bars = {f"{h.work}, vs {h.peer}".replace("`", ""): ratio.value for h, ratio in found.items()}
+    by_size = sorted(headlines.losses(results), key=lambda loss: -loss[1].value)
+    for row, ratio in {row.table: (row, ratio) for row, ratio in by_size}.values():
+        if ratio not in found.values():
+            bars[f"{describe(row.table, row.case)}, {ratio.name}"] = ratio.value
     return bars
 
 
 def headline(results: Results) -> Figure:
-    bars = _headline_ratios(results)
-    figure = Figure(figsize=(8, 0.9 + 0.25 * len(bars)), layout="constrained")
+    bars = _bars(results)
+    figure = Figure(figsize=(10, 0.9 + 0.25 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    values = [ratio.value for ratio in bars.values()]
-    axes.barh(list(bars), [value - 1 for value in values], left=1, color=COLOURS[0], height=0.65)
+    values = list(bars.values())
+    colours = [COLOURS[0] if value >= 1 else COLOURS[-1] for value in values]
+    axes.barh(list(bars), [value - 1 for value in values], left=1, color=colours, height=0.65)
     for position, value in enumerate(values):
-        label = " " + format_ratio(Ratio("", value))
+        label = " " + format_speedup(value)
         axes.text(max(value, 1), position, label, va="center", fontsize=9)
-    limits = min(*values, 1), 2 * max(*values, 1)
+    limits = 0.9 * min(*values, 1), 2 * max(*values, 1)
     axes.set(xscale="log", xlim=limits, ylim=(len(bars) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.xaxis.set_minor_formatter("")
@@ -108,5 +103,5 @@ def save_all(results: Results, folder: Path) -> None:
     for table, (draw, title) in _PLOTS.items():
         if rows := results.rows(table):
             save(draw(rows, title), folder / f"{table}.png")
-    if _headline_ratios(results):
+    if _bars(results):
         save(headline(results), folder / "headline.png")

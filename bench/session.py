@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.results import Ratio, Row, SuiteResult
-from bench.tables import describe, format_ratio
+from bench.tables import describe, format_ratio, has_words
 from jaxcoll import Comparison, compare
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Session:
         return {"full": full, "quick": full if quick is None else quick, "check": check}[self.mode]
 
     def wants(self, table: str, case: Mapping[str, Any]) -> bool:
-        return set(self.match.split()) <= set(describe(table, case).replace(",", "").split())
+        return has_words(table, case, self.match)
 
     def compare(self, functions: Mapping[str, Callable[[], Any]], **options: Any) -> Comparison:
         """Times functions that have already run once, to be checked."""

@@ -8,8 +8,6 @@ from typing import Any
 from bench.results import Ratio, Results, Row
 from jaxcoll._src.timing import format_seconds
 
-_GENERATED = re.compile(r"(<!-- bench: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
 
 def format_bytes(count: float) -> str:
     for unit, size in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
@@ -26,10 +24,14 @@ def format_value(value: float, unit: str) -> str:
     return f"{value:.0f} {unit}" if unit else f"{value:.2f}"
 
 
-def format_ratio(ratio: Ratio) -> str:
-    digits = 2 if ratio.value < 10 else 1 if ratio.value < 100 else 0
+def format_speedup(value: float) -> str:
+    digits = 2 if value < 10 else 1 if value < 100 else 0
     # Rounded down, so that a miss never prints as its target.
-    text = f"{math.floor(ratio.value * 10**digits) / 10**digits:.{digits}f}x"
+    return f"{math.floor(value * 10**digits) / 10**digits:.{digits}f}x"
+
+
+def format_ratio(ratio: Ratio) -> str:
+    text = format_speedup(ratio.value)
     if ratio.target is None:
         return text
     return f"{text} ({ratio.target:.3g}x: {'**MISS**' if ratio.misses else 'ok'})"
@@ -46,7 +48,11 @@ def describe(table: str, case: Mapping[str, Any]) -> str:
     return re.sub(r" (?=(.i)?B\b)", "", words)  # a size is one word for --match
 
 
-def _markdown(header: Iterable[str], lines: Sequence[Sequence[str]]) -> str:
+def has_words(table: str, case: Mapping[str, Any], words: str) -> bool:
+    return set(words.split()) <= set(describe(table, case).replace(",", "").split())
+
+
+def markdown(header: Iterable[str], lines: Sequence[Sequence[str]]) -> str:
     header = list(header)
     widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
     return "".join(
@@ -66,7 +72,7 @@ def table(rows: Sequence[Row]) -> str:
     ]
     header = {key: None for kind in zip(*parts, strict=True) for cells in kind for key in cells}
     lines = [[(a | b | c).get(key, "") for key in header] for a, b, c in parts]
-    return _markdown(header, lines)
+    return markdown(header, lines)
 
 
 def verdict(results: Results) -> str:
@@ -84,7 +90,7 @@ def verdict(results: Results) -> str:
 
 
 def sections(results: Results) -> dict[str, str]:
-    """Each part of the report, by the name that a page of the docs asks for it."""
+    """Each part of the report, by its heading."""
     names = {row.table: None for suite in results.suites.values() for row in suite.rows}
     facts = [f"{key}: {value}" for key, value in results.machine.items()]
     notes = {note: None for suite in results.suites.values() for note in suite.notes}
@@ -97,16 +103,3 @@ def sections(results: Results) -> dict[str, str]:
 
 def report(results: Results) -> str:
     return "\n".join(f"## {name}\n\n{text}" for name, text in sections(results).items())
-
-
-def refresh(page: str, results: Results) -> str:
-    """Rewrites what stands between each `<!-- bench: NAME -->` and `<!-- end -->` of a page."""
-    parts = sections(results)
-    problems = [f"no table {m[2]}" for m in _GENERATED.finditer(page) if m[2] not in parts]
-    problems += [f"{name} failed" for name, s in results.suites.items() if s.failed]
-    problems += [
-        f"{name} ran in {s.mode} mode" for name, s in results.suites.items() if s.mode != "full"
-    ]
-    if problems:
-        raise ValueError(f"the docs take a full run of every suite, but: {', '.join(problems)}")
-    return _GENERATED.sub(lambda m: f"{m[1]}{parts[m[2]]}{m[3]}", page)

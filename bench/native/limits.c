@@ -58,6 +58,34 @@ static void* multiply_pairs_job(void* argument) {
 }
 #endif
 
+#ifdef __AMX_BF16__
+enum { kTileFlops = 2 * 16 * 16 * 32 };
+
+// Linux must have permitted the tiles, as it has once jaxcoll chooses them. They hold numbers other
+// than zero, on which the unit would draw less power and run faster than it can on real data.
+static void* multiply_tiles_job(void* argument) {
+  Job* job = argument;
+  unsigned char config[64] = {1};
+  for (int tile = 0; tile < 8; ++tile) config[16 + 2 * tile] = 64, config[48 + tile] = 16;
+  unsigned short values[16][32];
+  for (int i = 0; i < 512; ++i) values[i / 32][i % 32] = 0x3e00 + i * 151 % 512;
+  float sums[16][16];
+  __asm__ volatile(
+      "ldtilecfg (%0); tileloadd (%1,%2,1), %%tmm4; tileloadd (%1,%2,1), %%tmm5;"
+      "tileloadd (%1,%2,1), %%tmm6; tileloadd (%1,%2,1), %%tmm7" ::"r"(config),
+      "r"(values), "r"(64L)
+      : "memory");
+  for (long step = 0; step < job->steps; ++step) {
+    __asm__ volatile(
+        "tdpbf16ps %%tmm6, %%tmm4, %%tmm0; tdpbf16ps %%tmm7, %%tmm4, %%tmm1;"
+        "tdpbf16ps %%tmm6, %%tmm5, %%tmm2; tdpbf16ps %%tmm7, %%tmm5, %%tmm3" ::);
+  }
+  __asm__ volatile("tilestored %%tmm0, (%0,%1,1); tilerelease" ::"r"(sums), "r"(64L) : "memory");
+  job->sum = sums[0][0];
+  return NULL;
+}
+#endif
+
 static void* copy_job(void* argument) {
   const Job* job = argument;
   for (long step = 0; step < job->steps; ++step) {
@@ -103,6 +131,12 @@ double multiply(int cores, double flops) {
 #ifdef __AVX512BF16__
 double multiply_pairs(int cores, double flops) {
   return run(cores, multiply_pairs_job, (Job){.steps = (long)(flops / (4 * LANES * kChains))});
+}
+#endif
+
+#ifdef __AMX_BF16__
+double multiply_tiles(int cores, double flops) {
+  return run(cores, multiply_tiles_job, (Job){.steps = (long)(flops / (4 * kTileFlops))});
 }
 #endif
 

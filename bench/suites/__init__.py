@@ -1,4 +1,7 @@
-"""The suites. Each module has a `run(session)`, and gets a process of its own."""
+"""The suites. Each module has a `run(session)`, and gets a process of its own.
+
+A module's docstring introduces its tables on the pages of figures.
+"""
 
 from dataclasses import dataclass
 
@@ -10,14 +13,17 @@ class Suite:
 
 
 SUITES = {
-    "limits": Suite("the machine's copy and FMA limits"),
+    "limits": Suite("how fast the machine copies"),
     "collectives": Suite("f32 and bf16 collectives against lax, in one process"),
     "crowded": Suite("1 KiB collectives on 8 devices that share 2 cores", devices=8),
     "processes": Suite("two processes, against gloo, mpi4jax, MPICH and Open MPI"),
-    "fused": Suite("the fused fp8 op against plain JAX, PyTorch and the FMA peak"),
+    "fused": Suite("the fused fp8 op against plain JAX, PyTorch and the CPU's peak"),
+    "forms": Suite("the same op on each vector path, and against each form of plain JAX"),
+    "rows": Suite("the fused fp8 op against plain JAX, from 1 to 2,048 rows"),
     "sweep": Suite("the fused fp8 op from 2 to 512 rows, with odd sizes and both layouts"),
     "family": Suite("num_rows, block scales, and one rank on two cores"),
     "bf16": Suite("the fused bf16 ops against plain JAX"),
+    "step": Suite("a forward and backward step on the fused bf16 ops"),
     "signals": Suite("a put-and-signal round trip against two ppermutes"),
     "experts": Suite("dispatch and combine against a padded all_to_all"),
     "scaling": Suite("the time for ten times larger messages"),

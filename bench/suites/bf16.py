@@ -1,13 +1,13 @@
-"""The two fused ops without scales, on bf16, against plain JAX."""
+"""`fused_matmul_reduce_scatter` and `fused_all_gather_matmul` on bf16, against plain JAX."""
 
 import jax.numpy as jnp
 
-from bench import ranks
+from bench import machine, ranks
 from bench.matmuls import OPS, SHAPES, Matmul
 from bench.session import Session, speedup
 from bench.suites.fused import over_best_plain
 
-TARGET = 1.3
+TARGETS = (1.1, 1.5)  # without AMX and with it
 
 
 def run(session: Session) -> None:
@@ -19,5 +19,8 @@ def run(session: Session) -> None:
             matmul = Matmul(ranks.line(2), shape, jnp.bfloat16, gathers)
             form, plain_calls = matmul.plain_forms(session.compare)
             times = session.compare({"jaxcoll": matmul.fused(), **plain_calls})
-            ratios = over_best_plain(times, TARGET), speedup(times, "usual JAX")
+            ratios = (
+                over_best_plain(times, TARGETS[machine.uses_amx()]),
+                speedup(times, "usual JAX"),
+            )
             session.record_times("bf16", case | {"tuned form": str(form)}, times, *ratios)

@@ -1,4 +1,4 @@
-"""`dispatch` and `combine` against `lax.all_to_all` on padded rows."""
+"""`dispatch` and `combine` at capacity factor 2, against the best of six padded `all_to_all`s."""
 
 from collections.abc import Callable
 from functools import partial

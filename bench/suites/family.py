@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import jaxcoll
-from bench import ranks
+from bench import machine, ranks
 from bench.matmuls import SHAPES, Call, Matmul, Shape
 from bench.results import Ratio
 from bench.session import Session
@@ -40,7 +40,7 @@ def _threads(shape: Shape) -> dict[str, Call]:
 # The last, since it leaves its setting behind, is that of the threads.
 _OPTIONS = [
     ("num_rows at an eighth, vs all rows", _num_rows, SHAPES[:1], 4),
-    ("block scales, vs per-row", _block_scales, SHAPES, 1 / 1.15),
+    ("block scales, vs per-row", _block_scales, SHAPES, 1 / (1.35 if machine.uses_amx() else 1.15)),
     ("one rank on two cores, vs one", _threads, SHAPES[:2], 1.7),
 ]
 

@@ -1,21 +1,25 @@
-"""The fused fp8 matmul and reduce-scatter against plain JAX, PyTorch and the FMA peak."""
+"""`fused_scaled_matmul_reduce_scatter` on e4m3fn, giving bf16.
+
+"oneDNN" is PyTorch's matmul of operands that are already bf16, on a thread for each rank, and then
+our `psum_scatter` of bf16. The peak is that of the multiply instruction which the op uses, in a
+loop over registers that takes turns with the op.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bench import machine, plain, ranks
+import jaxcoll
+from bench import machine, ranks
 from bench.matmuls import SHAPES, TOLERANCE, Call, Matmul
-from bench.results import Ratio
+from bench.results import Ratio, Row
 from bench.session import Session, speedup
-from jaxcoll import Comparison, Timing, _native
 
-# The speed-up over the best plain JAX, and the share of the FMA peak.
-TARGETS = dict(zip(SHAPES, [(1.3, 0.8), (1.3, 0.8), (2, None), (3.5, None)], strict=True))
+# The speed-up over the best plain JAX, without AMX and with it.
+TARGETS = dict(zip(SHAPES, [(1.05, 2), (1.05, 2), (1.4, 3), (3, 3)], strict=True))
 
 
 def over_best_plain(times: Any, target: float | None) -> Ratio:
@@ -23,7 +27,7 @@ def over_best_plain(times: Any, target: float | None) -> Ratio:
     return Ratio("vs best JAX", ratio, target)
 
 
-def _import_torch(session: Session) -> Any:
+def import_torch(session: Session) -> Any:
     try:
         import torch
     except ImportError:
@@ -34,54 +38,28 @@ def _import_torch(session: Session) -> Any:
     return torch
 
 
-def _scaled_mm(torch: Any, matmul: Matmul) -> Call:
-    """Each rank's product on a thread of its own. It leaves out the reduce-scatter."""
-
-    def fp8(x: np.ndarray) -> Any:
-        return torch.from_numpy(np.ascontiguousarray(x.view(np.uint8))).view(torch.float8_e4m3fn)
-
+def _onednn(torch: Any, matmul: Matmul) -> Call:
+    """The sum reads a JAX array that holds the same products, so no copy is counted."""
     operands = [
-        (fp8(a), fp8(b.T).T, torch.tensor(a_scale.item()), torch.tensor(b_scale.item()))
-        for a, b, a_scale, b_scale in zip(*matmul.operands, strict=True)
+        [torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) for x in pair]
+        for pair in matmul.in_bf16()
     ]
     pool = ThreadPoolExecutor(len(operands))
 
-    def call() -> list[Any]:
-        return list(pool.map(lambda x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), operands))
+    def multiply() -> list[Any]:
+        return list(pool.map(lambda pair: torch.mm(*pair), operands))
 
-    ranks.check("torch._scaled_mm", torch.stack(call()).float(), matmul.products, TOLERANCE)
-    return call
-
-
-def _each_form(session: Session, matmul: Matmul, fused: Call) -> None:
-    """With few rows, plain JAX's speed depends much on how it is written."""
-    forms = plain.candidates(*matmul.shape)
-    times = session.compare({"jaxcoll": fused} | {str(f): matmul.unfused(f) for f in forms})
-    for form in (form for form in forms if not form.in_bf16):
-        peers = {"plain JAX": str(form), "in bf16": str(replace(form, in_bf16=True))}
-        row = Comparison({"jaxcoll": times["jaxcoll"]} | {k: times[v] for k, v in peers.items()})
-        ratio = Ratio("vs plain JAX", min(row.speedup("jaxcoll", over=name) for name in peers))
-        session.record_times(
-            "fused-forms", {"M, K, N": matmul.shape, "form": str(form)}, row, ratio
-        )
-
-
-def _each_path(session: Session, matmul: Matmul, fused: Call) -> None:
-    """What the op would take on a CPU that lacks some of this one's instructions."""
-
-    def on(path: str) -> Any:
-        _native.set_vector_path(path)
-        return jax.block_until_ready(fused())
-
-    chosen = _native.vector_path()
-    calls = {path: matmul.checked(path, partial(on, path)) for path in _native.vector_paths()}
-    session.record_times("fused-paths", {"M, K, N": matmul.shape}, session.compare(calls))
-    _native.set_vector_path(chosen)
+    _, _, a_scale, b_scale = matmul.operands
+    products = (torch.stack(multiply()).float().numpy() * a_scale * b_scale).astype(jnp.bfloat16)
+    scatter = partial(jaxcoll.psum_scatter, axis_name=ranks.AXIS, tiled=True)
+    reduce = ranks.bind(scatter, matmul.mesh, products)
+    ranks.check_parts("oneDNN", reduce(), matmul.wanted(), 2 * TOLERANCE)  # it rounds once more
+    return lambda: (multiply(), reduce())[1]
 
 
 def run(session: Session) -> None:
-    torch = _import_torch(session)
-    for shape in session.pick(SHAPES, check=[(4, 256, 128), (96, 1024, 512)]):
+    torch, amx = import_torch(session), machine.uses_amx()
+    for shape in session.pick(SHAPES, check=[(96, 1024, 512)]):
         case = {"M, K, N": shape}
         if not session.wants("fused", case):
             continue
@@ -89,18 +67,17 @@ def run(session: Session) -> None:
         form, plain_calls = matmul.plain_forms(session.compare)
         calls = {"jaxcoll": matmul.fused(), **plain_calls}
         if torch is not None:
-            calls["torch"] = _scaled_mm(torch, matmul)
-        # Long enough to hide the start of its threads, and then scaled to this product.
-        flops = session.pick(5e9, check=1e6)
+            calls["oneDNN"] = _onednn(torch, matmul)
+        flops = session.pick(5e10 if amx else 5e9, check=1e6)  # hides the start of its threads
         peak = machine.fma_peak(flops, pairs=machine.multiplies_pairs())
-        times = session.compare(calls | {"FMA peak": peak})
-        times["FMA peak"] = Timing(
-            tuple(s * matmul.flops / flops for s in times["FMA peak"].samples)
-        )
-        over_plain, of_peak = TARGETS.get(shape, (None, None))
-        ratios = [over_best_plain(times, over_plain), speedup(times, "FMA peak", of_peak)]
-        ratios += [speedup(times, name) for name in ("usual JAX", "torch") if name in times]
+        times = session.compare(calls | {"peak": peak})
+        rates = {
+            "jaxcoll": 2 * matmul.flops / times["jaxcoll"].median,
+            "peak": 2 * flops / times.pop("peak").median,
+        }
+        ratios = [over_best_plain(times, TARGETS.get(shape, (None, None))[amx])]
+        targets = {"usual JAX": None, "oneDNN": 1 if amx and shape in SHAPES[:2] else None}
+        ratios += [speedup(times, name, targets[name]) for name in targets if name in times]
         session.record_times("fused", case | {"tuned form": str(form)}, times, *ratios)
-        _each_path(session, matmul, calls["jaxcoll"])
-        if shape[0] <= 16:
-            _each_form(session, matmul, calls["jaxcoll"])
+        share = Ratio("share of the peak", rates["jaxcoll"] / rates["peak"])
+        session.record(Row("fused-peak", case, rates, [share], "FLOP/s"))

@@ -1,18 +1,24 @@
-"""GPT-2's tokens a second on the fused fp8 ops, against the same model in plain JAX."""
+"""GPT-2 (124M) with a KV cache on the fused fp8 ops, against the same model in plain JAX.
+
+All linear layers of its blocks are tensor-parallel in e4m3fn, with a scale for each token and each
+output column, and the output head is f16. Prefill takes 64 tokens of each sequence, and decode is
+the next step. The plain-JAX models differ only in their linear layers. "Tuned fp8" does jaxcoll's
+arithmetic with dots in f32 or in bf16. The one-device model uses both cores.
+"""
 
 import os
 
 import jax
 import numpy as np
 
-from bench import ranks
+from bench import machine, ranks
 from bench.gpt2 import quality, weights
 from bench.gpt2.linears import Fused, Tuned
 from bench.gpt2.model import Model, Step
 from bench.results import Ratio, Row
 from bench.session import Session
 
-DECODE_TARGET = 1.5
+TARGETS = {"decode": (1.5, 1.5), "prefill": (0.95, 1.2)}  # without AMX and with it
 REFERENCE = "usual f32, one device"
 
 
@@ -36,7 +42,7 @@ def _measure(session: Session, phase: str, tokens: np.ndarray, calls: dict[str, 
     times = session.compare(calls)
     speeds = {name: tokens.size / timing.median for name, timing in times.items()}
     best = max(speed for name, speed in speeds.items() if name != "jaxcoll")
-    target = DECODE_TARGET if phase == "decode" else None
+    target = TARGETS[phase][machine.uses_amx()]
     ratios = [Ratio("vs best JAX", speeds["jaxcoll"] / best, target)]
     spreads = {name: timing.spread for name, timing in times.items()}
     case = {"phase": phase, "batch": len(tokens)}

@@ -1,4 +1,8 @@
-"""Peak memory, as the growth of a fresh process's resident set over its first call of an op."""
+"""Peak memory, as the growth of a fresh process's resident set over its first call of an op.
+
+For the fused ops it is each rank's, beyond operands and result, and the limit is the f32 partial
+product plus 16 MiB. For the collectives it includes the result.
+"""
 
 import ctypes
 import gc

@@ -1,4 +1,9 @@
-"""Starts two processes and the MPI servers, all on loopback. bench/pair.py is what they run."""
+"""Collectives of f32 across two processes, which run bench/pair.py.
+
+"gloo" is `lax` under `jax.distributed`. It stalls for milliseconds in some small `psum_scatter`
+loops, so that ratio says little. "Best MPI" is the fastest of the others in each row. jaxcoll and
+mpi4jax pay for XLA's loop and custom call in each repetition, and raw MPI does not.
+"""
 
 import contextlib
 import importlib.util

@@ -1,4 +1,8 @@
-"""Whether ten times larger messages take ten times as long."""
+"""Whether ten times larger messages take ten times as long.
+
+"Proportion" is 1 if the time grows tenfold, or as much as that of a plain copy where that grows
+more, because the larger message falls out of a cache.
+"""
 
 from jax.sharding import Mesh
 

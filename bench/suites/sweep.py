@@ -1,4 +1,9 @@
-"""Looks for cliffs between the paths of the fused fp8 op's kernel."""
+"""Looks for cliffs between the kernels of the fused fp8 op.
+
+The weight is `(K, N)` or, with `transpose_b`, `(N, K)`, in an even and an odd size. "Slowest vs
+fastest" compares the four in a row. "Step" compares each with the row above, and is below 1 if more
+rows take less time, or more than in proportion.
+"""
 
 from bench import ranks
 from bench.matmuls import Matmul

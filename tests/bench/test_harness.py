@@ -1,6 +1,8 @@
 """The benchmark's own checks must be able to fail, and its reports must say what was measured."""
 
 import json
+import re
+from dataclasses import asdict
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -9,9 +11,9 @@ import pytest
 from jax import lax
 
 import jaxcoll
-from bench import loops, plain, ranks, tables
+from bench import loops, manual, plain, ranks, tables
 from bench.collectives import OPS, Problem
-from bench.results import Ratio, Results, Row, SuiteResult
+from bench.results import Ratio, Results, Row, SuiteResult, median_of
 from bench.session import Session
 
 ROOT = Path(__file__).parents[2]
@@ -80,15 +82,58 @@ def test_json_round_trip_and_version(tmp_path):
         Results.load(path)
 
 
-def test_the_docs_take_only_full_results():
-    page = "before\n<!-- bench: t -->\nstale\n<!-- end -->\nafter"
-    assert tables.refresh(page, results()) == page.replace(
-        "stale\n", tables.table(results().rows("t"))
-    )
-    with pytest.raises(ValueError, match="s ran in quick mode"):
-        tables.refresh(page, results("quick"))
-    with pytest.raises(ValueError, match="no table other"):
-        tables.refresh(page.replace(": t", ": other"), results())
+def test_results_of_format_1_open_whole():
+    path = ROOT / "tests/bench/data/results-v1.json"
+    stored, loaded = json.loads(path.read_text()), asdict(Results.load(path))
+    assert stored.pop("format_version") == 1
+    for suite in loaded["suites"].values():
+        assert suite.pop("runs") == 1
+        assert suite["rows"]
+        assert not any(ratio.pop("runs") for row in suite["rows"] for ratio in row["ratios"])
+    assert loaded == stored
+
+
+def psums(speedup, mode="full"):
+    case = {"op": "psum", "bytes": 1024}
+    ratios = [Ratio("vs gloo", 90), Ratio("vs best MPI", speedup, 0.9)]
+    return SuiteResult(mode, [Row("processes", case, {"jaxcoll": 1e-6 / speedup}, ratios)])
+
+
+def three_runs():
+    return Results({"vector path": "amx"}, {"processes": median_of([*map(psums, (2, 0.25, 0.5))])})
+
+
+def test_a_headline_is_the_median_against_the_strongest_peer():
+    page = "a\n<!-- bench: headlines amx -->\nstale\n<!-- end -->\n"
+    other = page.replace("amx", "avx2")
+    fresh = manual.refresh(page + other, three_runs())
+    assert re.search(r"the best MPI +\| 0.50x +\| 0.25x to 2.00x", fresh)
+    assert fresh.endswith(other)
+    assert fresh.count("stale") == 1
+
+
+def test_the_figures_show_losses_and_no_targets():
+    page = manual.figures(three_runs())
+    assert re.search(r"processes psum 1KiB +\| vs best MPI +\| 0.50x", page)
+    assert "MISS" not in page
+
+
+def test_a_failed_run_is_not_averaged_away():
+    assert median_of([psums(1), SuiteResult("full", failed=True), psums(1)]).failed
+
+
+@pytest.mark.parametrize(
+    ("suite", "message"),
+    [
+        (psums(1, "quick"), "processes ran in quick mode"),
+        (psums(1), "processes has a headline, and needs --runs 3"),
+        (SuiteResult("full", failed=True), "processes failed"),
+        (three_runs().suites["processes"], "fused did not run"),
+    ],
+)
+def test_the_docs_take_only_full_results(suite, message):
+    with pytest.raises(ValueError, match=message):
+        manual.check(Results({}, {"processes": suite}))
 
 
 def test_match_takes_whole_words():
