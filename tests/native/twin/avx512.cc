@@ -16,6 +16,7 @@ auto lanes(V x) {
 template <class V, class T, class Rule>
 V from_lanes(const Rule& rule) {
   std::array<T, sizeof(V) / sizeof(T)> out;
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): some instructions extend the sign
   for (size_t i = 0; i < out.size(); ++i) out[i] = static_cast<T>(rule(i));
   return std::bit_cast<V>(out);
 }

@@ -56,10 +56,12 @@ class WordDotGroups {
         }
       }
     }
-    JAXCOLL_UNROLL
-    for (int i = 0; i < kRows * kHasIntegerSums; ++i) {
-      const uint32_t* const a = d.a + i * d.a_stride + uint64_t(k) / kPerWord;
-      accumulate(sums[kColumns][i], load<Words>(a), as_weight(Words{}));
+    if constexpr (kHasIntegerSums) {
+      JAXCOLL_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const uint32_t* const a = d.a + i * d.a_stride + uint64_t(k) / kPerWord;
+        accumulate(sums[kColumns][i], load<Words>(a), as_weight(Words{}));
+      }
     }
   }
 
