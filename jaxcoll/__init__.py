@@ -15,10 +15,13 @@ from jaxcoll._src.export.program import Program, deserialize, export
 from jaxcoll._src.matmul.fused import (
     fused_all_gather_matmul,
     fused_all_gather_scaled_matmul,
+    fused_matmul_all_reduce,
     fused_matmul_reduce_scatter,
     fused_scaled_matmul_reduce_scatter,
 )
-from jaxcoll._src.matmul.scaling import quantize
+from jaxcoll._src.matmul.local import dot_general, matmul
+from jaxcoll._src.matmul.quantized import Quantized
+from jaxcoll._src.matmul.quantizing import quantize
 from jaxcoll._src.memory.buffers import SymmetricBuffer, symmetric_zeros
 from jaxcoll._src.memory.messages import create_token, recv, send
 from jaxcoll._src.memory.one_sided import barrier, fetch_add, get, put, signal, wait
@@ -28,6 +31,7 @@ from jaxcoll._version import __version__
 __all__ = [
     "Comparison",
     "Program",
+    "Quantized",
     "Routing",
     "SymmetricBuffer",
     "Timing",
@@ -43,14 +47,17 @@ __all__ = [
     "deserialize",
     "dispatch",
     "dispatch_topk",
+    "dot_general",
     "export",
     "fetch_add",
     "fused_all_gather_matmul",
     "fused_all_gather_scaled_matmul",
+    "fused_matmul_all_reduce",
     "fused_matmul_reduce_scatter",
     "fused_scaled_matmul_reduce_scatter",
     "get",
     "initialize",
+    "matmul",
     "pmax",
     "pmean",
     "pmin",

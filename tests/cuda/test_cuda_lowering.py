@@ -29,7 +29,7 @@ def lower(function, *arguments):
 
 
 def targets(text):
-    return set(re.findall(r"custom_call @jaxcoll_v1_(\w+)", text))
+    return set(re.findall(r"custom_call @jaxcoll_v\d_(\w+)", text))
 
 
 def counts(x):
@@ -78,12 +78,12 @@ PURE = {
     "dispatch_topk": (round_trip_topk, "move_rows", "all_to_all"),
     "matmul": (
         lambda x: jaxcoll.fused_matmul_reduce_scatter(x, x, "x"),
-        "matmul_reduce_scatter",
+        "matmul",
         "reduce_scatter",
     ),
     "scaled_matmul": (
         scaled(jaxcoll.fused_scaled_matmul_reduce_scatter),
-        "matmul_reduce_scatter",
+        "matmul",
         "reduce_scatter",
     ),
     # These two are a native all-gather and XLA's dot.
@@ -116,7 +116,7 @@ def test_native_lowers_to_a_custom_call(name, monkeypatch):
     function, target, _ = PURE[name]
     text = lower(function, X)
     assert target in targets(text)
-    assert "all_gather_matmul" not in targets(text)
+    assert 'collective = "all_gather"' not in text
     assert not re.search(r"stablehlo\.(all_|reduce_scatter|collective)", text)
 
 
@@ -159,7 +159,7 @@ def test_messages_are_refused(name, backend):
 def test_gradient_of_the_fused_op(monkeypatch):
     monkeypatch.setenv("JAXCOLL_BACKEND", "native")
     loss = lambda x: (jaxcoll.fused_matmul_reduce_scatter(x, x, "x") ** 2).sum()  # noqa: E731
-    assert targets(lower(jax.grad(loss), X)) == {"matmul_reduce_scatter", "exchange"}
+    assert targets(lower(jax.grad(loss), X)) == {"matmul", "exchange"}
 
 
 @pytest.mark.parametrize(

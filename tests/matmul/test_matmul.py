@@ -191,7 +191,7 @@ A, B = jnp.ones((4, 6), E4M3), jnp.ones((6, 8), E4M3)
         ((A[0], B, 1, 1), {}, ValueError, r"a has shape \(6,\)"),
         ((A, B, 1, 1), {"transpose_b": True}, ValueError, "K, .* is 6 but must equal .* 8"),
         ((A[:3], B, 1, 1), {}, ValueError, "has size 3, which must divide by the group size, 2"),
-        ((A, B, jnp.ones(4), 1), {}, ValueError, r"a_scale has shape \(4,\).*\(M, 1\) scales rows"),
+        ((A, B, jnp.ones(6), 1), {}, ValueError, r"a_scale has shape \(6,\).*for each row"),
         ((A, B, 1, jnp.ones((4, 1))), {}, ValueError, "dimension 0 of b has size 6.*block_size"),
         ((A, B, None, 1), {}, TypeError, "a_scale is None"),
         ((A, B, 1, 1), {"scatter_dimension": 2}, ValueError, "scatter_dimension=2 is out of range"),

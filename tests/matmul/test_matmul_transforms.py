@@ -96,8 +96,8 @@ def test_second_derivatives():
 
 def test_the_backward_pass_is_fused():
     text = gradient_of(mlp, SHARDED).lower(INPUTS).as_text()
-    assert text.count("@jaxcoll_v1_all_gather_matmul(") == 2
-    assert text.count("@jaxcoll_v1_matmul_reduce_scatter(") == 2
+    assert text.count('collective = "all_gather"') == 2
+    assert text.count('collective = "reduce_scatter"') == 2
     assert "stablehlo.all_gather" not in text
     assert "stablehlo.reduce_scatter" not in text
 
@@ -116,7 +116,7 @@ def test_the_backward_pass_multiplies_in_the_type_of_the_result(reduce_op, out_d
     backward = jax.jit(lambda a, b, weights: jax.vjp(mapped, a, b)[1](weights))
 
     lines = backward.lower(a, b, weights).as_text().splitlines()
-    products = [line for line in lines if "all_gather_matmul(" in line or "dot_general" in line]
+    products = [line for line in lines if "v2_matmul(" in line or "dot_general" in line]
     assert len(products) == 2
     for line in products:
         operand_types = line.rsplit(" : ", 1)[1].split("->")[0]

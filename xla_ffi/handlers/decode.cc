@@ -1,8 +1,10 @@
 #include "handlers/decode.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "kernels/gemm/gemm.h"
+#include "kernels/quantize/quantize.h"
 #include "kernels/reduce/reduce.h"
 
 namespace jaxcoll {
@@ -13,6 +15,7 @@ class Reader {
   Reader(const Frame& frame, std::span<const int64_t> params, int group_size)
       : ranks(group_size), frame_(frame), params_(params) {}
 
+  const Frame& frame() const { return frame_; }  // for named attributes
   Array argument() { return frame_.argument(arguments_++); }
   Array result() { return frame_.result(results_++); }
   int64_t param() { return params(1)[0]; }
@@ -115,14 +118,26 @@ Request read_move_rows(Reader& in) {
   return MoveRows{send, recv, segments, x.row_bytes(), keep};
 }
 
-ScaledArray read_operand(Reader& in) {
-  ScaledArray operand{in.argument(), {}, {}};
+// What any version of the matmul's target says, before it is checked.
+struct MatmulCall {
+  Matmul matmul{};
+  std::optional<Array> bias;
+  std::optional<Array> result_scale;
+  std::optional<Array> num_rows;
+  bool average = false;
+  std::optional<Array> gathered;
+};
+
+void check_operand(const ScaledArray& operand) {
   const auto dims = operand.values.dims;
   expect(dims.size() >= 2 && is_gemm_operand(operand.values.type), "not a matmul operand");
-  if (!in.flag()) return operand;
-  operand.scale = in.argument();
-  operand.blocks = in.params(dims.size());
-  expect(operand.scale.type == DType::kF32 && operand.scale.dims.size() == dims.size(),
+  const bool is_scaled = operand.scale.element_bytes > 0;
+  expect(operand.quantize_to == DType::kOpaque ||
+             (!is_scaled && can_quantize(operand.values.type, operand.quantize_to)),
+         "an operand cannot be quantized");
+  if (!is_scaled) return;
+  expect(operand.scale.type == DType::kF32 && operand.scale.dims.size() == dims.size() &&
+             operand.blocks.size() == dims.size(),
          "a scale has the wrong type");
   for (size_t d = 0; d < dims.size(); ++d) {
     const int64_t block = operand.blocks[d];
@@ -131,18 +146,18 @@ ScaledArray read_operand(Reader& in) {
                (count > 0 && (block > 0 ? (dims[d] - 1) / block < count : dims[d] % count == 0)),
            "a scale does not cover its operand");
   }
-  return operand;
 }
 
-Matmul read_matmul(Reader& in) {
-  Matmul matmul{read_operand(in), read_operand(in), in.flag(), nullptr, nullptr, 0, in.result()};
+Matmul checked(const MatmulCall& call) {
+  Matmul matmul = call.matmul;
+  check_operand(matmul.a);
+  check_operand(matmul.b);
   const size_t rank = matmul.a.values.dims.size();
-  if (in.flag()) matmul.bias = typed<float>(in.argument(), DType::kF32, matmul.n());
-  if (in.flag()) matmul.result_scale = typed<float>(in.argument(), DType::kF32, 1);
-  matmul.dimension = in.param();
   expect(matmul.b.values.dims.size() == 2 && matmul.out.dims.size() == rank &&
              matmul.dimension < rank && can_finish(matmul.out.type),
          "the operands do not form a matmul");
+  if (call.bias) matmul.bias = typed<float>(*call.bias, DType::kF32, matmul.n());
+  if (call.result_scale) matmul.result_scale = typed<float>(*call.result_scale, DType::kF32, 1);
   return matmul;
 }
 
@@ -171,22 +186,106 @@ Pieces cut_planned(const Matmul& matmul, std::span<const int64_t> dims, size_t e
              static_cast<int64_t>(matmul.dimension), ranks);
 }
 
-Request read_matmul_reduce_scatter(Reader& in) {
-  const Matmul matmul = read_matmul(in);
-  const std::vector<int64_t> product = times_ranks(matmul.out, matmul.dimension, in.ranks);
+Request as_reduce_scatter(const MatmulCall& call, size_t ranks) {
+  const Matmul matmul = checked(call);
+  const std::vector<int64_t> product = times_ranks(matmul.out, matmul.dimension, ranks);
   expect_product(matmul, times_ranks(matmul.a.values, 0, 1), product);
-  return MatmulReduceScatter{matmul, cut_planned(matmul, product, sizeof(float), in.ranks),
-                             in.flag(), in.flag() ? ints(in.argument()) : nullptr};
+  return MatmulReduceScatter{matmul, cut_planned(matmul, product, sizeof(float), ranks),
+                             call.average, call.num_rows ? ints(*call.num_rows) : nullptr};
 }
 
-Request read_all_gather_matmul(Reader& in) {
-  const Matmul matmul = read_matmul(in);
+Request as_all_reduce(const MatmulCall& call) {
+  const Matmul matmul = checked(call);
+  expect_product(matmul, times_ranks(matmul.a.values, 0, 1), matmul.out.dims);
+  return MatmulAllReduce{matmul, call.average, call.num_rows ? ints(*call.num_rows) : nullptr};
+}
+
+Request as_all_gather(const MatmulCall& call, size_t ranks) {
+  const Matmul matmul = checked(call);
   const Array& a = matmul.a.values;
-  const std::vector<int64_t> whole = times_ranks(a, matmul.dimension, in.ranks);
+  const std::vector<int64_t> whole = times_ranks(a, matmul.dimension, ranks);
   expect_product(matmul, whole, matmul.out.dims);
-  Pieces gathered = cut_planned(matmul, whole, a.element_bytes, in.ranks);
-  if (in.flag()) gathered.base = typed<std::byte>(in.result(), a.type, a.elements() * in.ranks);
+  expect(!call.num_rows && !(call.gathered && matmul.a.quantize_to != DType::kOpaque),
+         "an all-gather cannot do this");
+  Pieces gathered = cut_planned(matmul, whole, a.element_bytes, ranks);
+  if (call.gathered) gathered.base = typed<std::byte>(*call.gathered, a.type, a.elements() * ranks);
   return AllGatherMatmul{matmul, gathered};
+}
+
+DType type_named(std::string_view name) {
+  if (name == "float32") return DType::kF32;
+  if (name == "bfloat16") return DType::kBF16;
+  if (name == "float8_e4m3fn") return DType::kF8E4M3FN;
+  if (name == "float8_e5m2") return DType::kF8E5M2;
+  if (name == "int8") return DType::kS8;
+  expect(name.empty(), "no such type");
+  return DType::kOpaque;
+}
+
+// docs/design.md lists the operands and attributes.
+Request read_matmul(Reader& in) {
+  const Frame& named = in.frame();
+  std::string_view listed = named.text("operands", "a b");
+  const auto next_if = [&](std::string_view name) -> std::optional<Array> {
+    if (listed.substr(0, listed.find(' ')) != name) return std::nullopt;
+    listed.remove_prefix(std::min(listed.size(), name.size() + 1));
+    return in.argument();
+  };
+  MatmulCall call;
+  Matmul& matmul = call.matmul;
+  matmul.a = {next_if("a").value_or(Array{}), next_if("a_scale").value_or(Array{}),
+              named.integers("a_blocks"), type_named(named.text("quantize_a"))};
+  matmul.b = {next_if("b").value_or(Array{}), next_if("b_scale").value_or(Array{}),
+              named.integers("b_blocks"), type_named(named.text("quantize_b"))};
+  call.bias = next_if("bias");
+  call.result_scale = next_if("result_scale");
+  call.num_rows = next_if("num_rows");
+  expect(listed.empty(), "an operand is unknown, or out of order");
+  matmul.transpose_b = named.integer("transpose_b") != 0;
+  matmul.dimension = named.integer("dimension");
+  matmul.out = in.result();
+  matmul.partial_type = type_named(named.text("partial_dtype", "float32"));
+  expect(matmul.partial_type == DType::kF32 || matmul.partial_type == DType::kBF16,
+         "partial sums cannot travel in this type");
+  call.average = named.integer("average") != 0;
+  if (named.integer("return_gathered") != 0) call.gathered = in.result();
+
+  const std::string_view collective = named.text("collective");
+  if (collective == "all_gather") return as_all_gather(call, in.ranks);
+  if (collective == "reduce_scatter") return as_reduce_scatter(call, in.ranks);
+  expect(collective == "all_reduce" || (collective == "none" && in.ranks == 1),
+         "no such collective");
+  return as_all_reduce(call);
+}
+
+// Version 1 says the same with a list of integers.
+MatmulCall read_v1_matmul(Reader& in) {
+  MatmulCall call;
+  for (ScaledArray* operand : {&call.matmul.a, &call.matmul.b}) {
+    operand->values = in.argument();
+    if (!in.flag()) continue;
+    operand->scale = in.argument();
+    operand->blocks = in.params(operand->values.dims.size());
+  }
+  call.matmul.transpose_b = in.flag();
+  if (in.flag()) call.bias = in.argument();
+  if (in.flag()) call.result_scale = in.argument();
+  call.matmul.dimension = in.param();
+  call.matmul.out = in.result();
+  return call;
+}
+
+Request read_v1_matmul_reduce_scatter(Reader& in) {
+  MatmulCall call = read_v1_matmul(in);
+  call.average = in.flag();
+  if (in.flag()) call.num_rows = in.argument();
+  return as_reduce_scatter(call, in.ranks);
+}
+
+Request read_v1_all_gather_matmul(Reader& in) {
+  MatmulCall call = read_v1_matmul(in);
+  if (in.flag()) call.gathered = in.result();
+  return as_all_gather(call, in.ranks);
 }
 
 Access read_access(Reader& in, bool has_peer = true) {
@@ -239,8 +338,9 @@ const std::array<Target, kTargetCount> kTargets{{
     {"jaxcoll_v1_permute", read_permute},
     {"jaxcoll_v1_reduce", read_reduce},
     {"jaxcoll_v1_move_rows", read_move_rows},
-    {"jaxcoll_v1_matmul_reduce_scatter", read_matmul_reduce_scatter},
-    {"jaxcoll_v1_all_gather_matmul", read_all_gather_matmul},
+    {"jaxcoll_v1_matmul_reduce_scatter", read_v1_matmul_reduce_scatter},
+    {"jaxcoll_v1_all_gather_matmul", read_v1_all_gather_matmul},
+    {"jaxcoll_v2_matmul", read_matmul},
     {"jaxcoll_v1_put", read_put},
     {"jaxcoll_v1_get", read_get},
     {"jaxcoll_v1_fetch_add", read_fetch_add},

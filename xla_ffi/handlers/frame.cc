@@ -58,12 +58,20 @@ Array array_of(const void* buffer) {
   }
 }
 
+template <typename T>
+const T* optional_attribute(const XLA_FFI_Attrs& attrs, std::string_view name,
+                            XLA_FFI_AttrType type) {
+  for (int64_t i = 0; i < attrs.size; ++i) {
+    if (std::string_view(attrs.names[i]->ptr, attrs.names[i]->len) != name) continue;
+    if (attrs.types[i] != type) throw Error("the attribute '", name, "' has the wrong type");
+    return static_cast<const T*>(attrs.attrs[i]);
+  }
+  return nullptr;
+}
+
 const void* find_attribute(const XLA_FFI_Attrs& attrs, std::string_view name,
                            XLA_FFI_AttrType type) {
-  for (int64_t i = 0; i < attrs.size; ++i) {
-    const std::string_view found(attrs.names[i]->ptr, attrs.names[i]->len);
-    if (found == name && attrs.types[i] == type) return attrs.attrs[i];
-  }
+  if (const void* found = optional_attribute<void>(attrs, name, type)) return found;
   throw Error("the custom call lacks the attribute '", name, "'");
 }
 
@@ -117,6 +125,27 @@ Attributes Frame::attributes() const {
   }
   placement.site = mix_all(mix_all(0, text_attribute(attrs, "site")), read.params);
   return read;
+}
+
+std::string_view Frame::text(std::string_view name, std::string_view otherwise) const {
+  const auto* text =
+      optional_attribute<XLA_FFI_ByteSpan>(frame_->attrs, name, XLA_FFI_AttrType_STRING);
+  return text != nullptr ? std::string_view(text->ptr, text->len) : otherwise;
+}
+
+int64_t Frame::integer(std::string_view name, int64_t otherwise) const {
+  const auto* scalar =
+      optional_attribute<XLA_FFI_Scalar>(frame_->attrs, name, XLA_FFI_AttrType_SCALAR);
+  if (scalar == nullptr) return otherwise;
+  if (scalar->dtype != XLA_FFI_DataType_S64) throw Error("the attribute '", name, "' is not int64");
+  return *static_cast<const int64_t*>(scalar->value);
+}
+
+std::span<const int64_t> Frame::integers(std::string_view name) const {
+  const auto* list = optional_attribute<XLA_FFI_Array>(frame_->attrs, name, XLA_FFI_AttrType_ARRAY);
+  if (list == nullptr) return {};
+  if (list->dtype != XLA_FFI_DataType_S64) throw Error("the attribute '", name, "' is not int64");
+  return {static_cast<const int64_t*>(list->data), list->size};
 }
 
 void Frame::set_instance(std::unique_ptr<Instance> instance) const {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "protocol/placement.h"
@@ -13,7 +14,7 @@
 
 namespace jaxcoll {
 
-// Every target has the same attributes. They are read once, when XLA instantiates the call.
+// The attributes that every target has. They are read once, when XLA instantiates the call.
 struct Attributes {
   Placement placement;
   std::vector<int64_t> params;  // their meaning is the target's
@@ -35,6 +36,11 @@ class Frame {
   bool answer_metadata() const;
 
   Attributes attributes() const;
+  // Attributes that only some targets have. One that is left out is `otherwise`, or empty.
+  std::string_view text(std::string_view name, std::string_view otherwise = "") const;
+  int64_t integer(std::string_view name, int64_t otherwise = 0) const;
+  std::span<const int64_t> integers(std::string_view name) const;
+
   void set_instance(std::unique_ptr<Instance> instance) const;
   Instance& instance() const;
 

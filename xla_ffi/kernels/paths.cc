@@ -10,10 +10,11 @@
 #endif
 
 // Each build of the loops defines these in a namespace of its own.
-#define JAXCOLL_DECLARE_BUILD(name)  \
-  namespace jaxcoll::kernels::name { \
-  extern const Isa kIsa;             \
-  extern const ReduceLoops kReduce;  \
+#define JAXCOLL_DECLARE_BUILD(name)     \
+  namespace jaxcoll::kernels::name {    \
+  extern const Isa kIsa;                \
+  extern const ReduceLoops kReduce;     \
+  extern const QuantizeLoops kQuantize; \
   }
 JAXCOLL_DECLARE_BUILD(portable)
 JAXCOLL_DECLARE_BUILD(avx2)
@@ -58,18 +59,28 @@ bool has_amx() {
 #endif
 
 std::vector<Path> list_paths() {
-  const Path everywhere = {"portable", true, {&portable::kIsa}, &portable::kReduce};
+  const Path everywhere = {
+      "portable", true, {&portable::kIsa}, &portable::kReduce, &portable::kQuantize};
 #ifdef JAXCOLL_X86
   __builtin_cpu_init();
   const ReduceLoops* const reduce = &avx2::kReduce;
+  const QuantizeLoops* const quantize = &avx2::kQuantize;
   const Isa* const quads = &avx512vnni::kIsa;
   const Isa* const singles = &avx512::kIsa;
   std::vector<Path> paths = {
-      {"amx", has_amx(), {&amxint8::kIsa, &amx::kIsa, quads, singles, &avx2::kIsa}, reduce},
-      {"avx512bf16", has_avx512bf16(), {quads, &avx512bf16::kIsa, singles, &avx2::kIsa}, reduce},
-      {"avx512vnni", has_vnni(), {quads, singles, &avx2::kIsa}, reduce},
-      {"avx512", has_avx512(), {singles, &avx2::kIsa}, reduce},
-      {"avx2", has_avx2(), {&avx2::kIsa}, reduce},
+      {"amx",
+       has_amx(),
+       {&amxint8::kIsa, &amx::kIsa, quads, singles, &avx2::kIsa},
+       reduce,
+       quantize},
+      {"avx512bf16",
+       has_avx512bf16(),
+       {quads, &avx512bf16::kIsa, singles, &avx2::kIsa},
+       reduce,
+       quantize},
+      {"avx512vnni", has_vnni(), {quads, singles, &avx2::kIsa}, reduce, quantize},
+      {"avx512", has_avx512(), {singles, &avx2::kIsa}, reduce, quantize},
+      {"avx2", has_avx2(), {&avx2::kIsa}, reduce, quantize},
       everywhere,
   };
   // Intel's cores multiply pairs of bf16 more slowly than twice as many f32.

@@ -18,6 +18,7 @@ bool set_vector_path(std::string_view name);
 namespace kernels {
 
 struct Isa;
+struct QuantizeLoops;
 struct ReduceLoops;
 
 struct Path {
@@ -25,6 +26,7 @@ struct Path {
   bool is_usable;
   std::vector<const Isa*> isas;  // for the GEMM, in order of preference
   const ReduceLoops* reduce;
+  const QuantizeLoops* quantize;
 };
 
 // Those of this build, fastest first.

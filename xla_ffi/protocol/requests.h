@@ -106,6 +106,8 @@ struct ScaledArray {
   Array values;
   Array scale;                      // f32, with as many dimensions
   std::span<const int64_t> blocks;  // the block length in each dimension; 0: equal blocks
+  // Instead of a scale: the op quantizes the values to this type, in blocks that span K.
+  DType quantize_to = DType::kOpaque;
 
   ScaleAxis axis(size_t d) const {
     const auto size = static_cast<size_t>(values.dims[d]);
@@ -123,6 +125,7 @@ struct Matmul {
   const float* result_scale;  // or null
   size_t dimension;           // to scatter or gather
   Array out;
+  DType partial_type = DType::kF32;  // or bf16: how partial sums travel
 
   size_t k() const { return a.values.dims.back(); }
   size_t n() const { return b.values.dims[transpose_b ? 0 : 1]; }
@@ -131,6 +134,13 @@ struct Matmul {
 struct MatmulReduceScatter {
   Matmul matmul;
   Pieces partial;  // how the f32 product is cut; it has no address yet
+  bool average;
+  const int32_t* num_rows;  // or null
+};
+
+// In a group of one, or without a group, this is a plain matmul.
+struct MatmulAllReduce {
+  Matmul matmul;
   bool average;
   const int32_t* num_rows;  // or null
 };
@@ -205,7 +215,7 @@ struct Check {
 };
 
 using Request =
-    std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter, AllGatherMatmul, Put,
-                 Get, FetchAdd, Signal, Wait, Barrier, Send, Recv, Check>;
+    std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter, MatmulAllReduce,
+                 AllGatherMatmul, Put, Get, FetchAdd, Signal, Wait, Barrier, Send, Recv, Check>;
 
 }  // namespace jaxcoll

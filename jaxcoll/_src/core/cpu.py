@@ -22,7 +22,7 @@ def prepare(group: Group, mesh: Mesh) -> None:
 
 
 def workspace(
-    target: str, operands: Sequence[Any], results: Sequence[Any], params: Sequence[int], ranks: int
+    target: str, operands: Sequence[Any], results: Sequence[Any], attributes: Any, ranks: int
 ) -> list[tuple[tuple[int, ...], Any]]:
     """The handlers take their working memory themselves."""
     return []

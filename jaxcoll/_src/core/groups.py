@@ -30,6 +30,7 @@ class Group:
     index_groups: tuple[tuple[int, ...], ...] | None
     backend: str
     on_mesh: bool  # otherwise vmap binds an axis, and there is nobody to talk to
+    is_alone: bool = False  # each device is a group of one, and no mesh is needed
 
     def __repr__(self) -> str:
         return f"{self.axes}" + (f" in {self.index_groups}" if self.index_groups else "")
@@ -38,7 +39,7 @@ class Group:
         return replace(self, op=op)
 
     def rank(self) -> jax.Array:
-        index = lax.axis_index(self.axes)
+        index = lax.axis_index(self.axes) if self.axes else jnp.int32(0)
         if self.index_groups is None:
             return index
         return jnp.asarray(self._split_axis()[1], jnp.int32)[index]
@@ -93,6 +94,8 @@ class Placement:
 
 
 def place(group: Group, mesh: Mesh | None) -> Placement:
+    if group.is_alone:
+        return Placement((), (), ())
     if mesh is None:
         ids = tuple(device.id for device in jax.devices())
         return Placement(ids, (0,) * len(ids), tuple(range(len(ids))))
@@ -159,6 +162,10 @@ def resolve_on_mesh(op: str, axis_name: AxisName) -> Group:
     if not group.on_mesh:
         raise ValueError(f"{op}: axis_name={axis_name!r} must name axes of jax.shard_map's mesh")
     return group
+
+
+def alone(op: str) -> Group:
+    return Group(op, (), 1, None, settings.load().backend, on_mesh=False, is_alone=True)
 
 
 def all_devices(op: str) -> Group:

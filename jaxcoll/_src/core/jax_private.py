@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -101,6 +101,13 @@ def is_for_one_device(ctx: Any) -> bool:
     return not hasattr(context, "manual_axes") and context.num_devices == 1
 
 
+@_for_tracing
+def device_count(ctx: Any) -> int:
+    """Of the program that is being lowered."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "manual_axes") else context.num_devices
+
+
 @_needed_for("the native handlers")
 def program_name(ctx: Any) -> str:
     return str(ctx.module_context.module.operation.attributes["sym_name"])
@@ -123,6 +130,101 @@ def add_to_cache_key(text: Callable[[], str]) -> None:
 def run_eagerly(primitive: Primitive) -> None:
     find = _needed_for("ops outside jit")(lambda: _private("dispatch").apply_primitive)
     primitive.def_impl(lambda *operands, **params: find()(primitive, *operands, **params))
+
+
+@_needed_for("the policies of jax.checkpoint")
+def checkpoint_like(primitive: Primitive, other: Primitive, translate: Callable[..., Any]) -> None:
+    """Saves the results wherever a policy would save those of `other`.
+
+    `translate` turns the primitive's operand types and parameters into a pair of `other`'s.
+    """
+    partial_eval, var = _private("interpreters.partial_eval"), _private("core").Var
+    recompute = (False, partial_eval.Recompute)
+
+    def rule(policy: Any, are_unknown: Any, are_at_hand: Any, eqn: Any) -> Any:
+        pairs = zip(eqn.invars, are_at_hand, strict=True)
+        residuals = [x for x, is_at_hand in pairs if type(x) is var and not is_at_hand]
+        yes, no = [True] * len(eqn.outvars), [False] * len(eqn.outvars)
+        if any(are_unknown):
+            return None, eqn, yes, yes, residuals
+        avals = [x.aval for x in eqn.invars]
+        operands, params = translate(*avals, **eqn.params)
+        answers = policy(primitive, *avals, **eqn.params), policy(other, *operands, **params)
+        if any(answer not in recompute for answer in answers):
+            return eqn, None, no, no, []
+        return eqn, eqn, no, yes, residuals
+
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
+
+
+def allow_export(target: str) -> None:
+    """Tells jax.export that the target is stable. Failing that, JAX's error says what to pass."""
+    with suppress(AttributeError, ImportError):
+        _private("export._export")._CUSTOM_CALL_TARGETS_GUARANTEED_STABLE.add(target)
+
+
+_for_partitioning = _needed_for("matmuls on automatically sharded arrays")
+
+
+@_for_partitioning
+def can_call_back_when_partitioning(ctx: Any) -> bool:
+    context = ctx.module_context
+    has_mesh = getattr(context.axis_context, "abstract_mesh", True) is not None
+    has_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
+    return has_mesh and has_shardy and not context.lowering_parameters.for_export
+
+
+@_for_partitioning
+def axis_sizes(ctx: Any) -> dict[Hashable, int]:
+    context = ctx.module_context.axis_context
+    return dict((context.mesh if hasattr(context, "manual_axes") else context.abstract_mesh).shape)
+
+
+@_for_partitioning
+def partitioned(function: Callable[..., Any], partition: Any, rule: str) -> Callable[..., Any]:
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    wrapped: Any = custom_partitioning(lambda *operands: function(*operands))
+    wrapped.def_partition(partition, sharding_rule=rule)
+    return wrapped
+
+
+@_for_partitioning
+def name_partitioning(ctx: Any, partition: Any, name: str) -> None:
+    """JAX names a callback by its address, so that the persistent cache would never hit.
+
+    `name` must be equal only for callbacks that do the same.
+    """
+    from jax.extend.mlir import ir
+
+    callbacks = _private("custom_partitioning")._sharding_callbacks
+    old = {
+        key.decode(): info for key, info in list(callbacks.items()) if info.partition is partition
+    }
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "stablehlo.custom_call" and "backend_config" in operation.attributes:
+            key = getattr(operation.attributes["backend_config"], "value", None)
+            if isinstance(key, str) and key in old:
+                ctx.module_context.add_keepalive(callbacks.setdefault(name.encode(), old[key]))
+                operation.attributes["backend_config"] = ir.StringAttr.get(name)
+        return ir.WalkResult.ADVANCE
+
+    ir.InsertionPoint.current.block.owner.operation.walk(visit)
+
+
+@_for_partitioning
+def replicated_like(sharding: Any) -> Any:
+    """For the shardings without a mesh that a partitioning callback gets inside a shard_map."""
+    return type(sharding).get_replicated(sharding._device_assignment)
+
+
+@_for_partitioning
+def shard_shape(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Rounded up."""
+    tiling = sharding._to_xla_hlo_sharding(len(shape))
+    tiles = [1] * len(shape) if tiling.is_replicated() else tiling.tile_assignment_dimensions()
+    return tuple(-(-size // count) for size, count in zip(shape, tiles, strict=False))
 
 
 @_needed_for("one-sided ops, send and recv")

@@ -29,6 +29,7 @@ TARGET_PREFIX = "jaxcoll_v1_"
 _log = logging.getLogger("jaxcoll")
 
 Result = tuple[Sequence[tracing.Dim], Any]  # shape and dtype
+Attribute = str | int | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class NativeCall:
     placement: groups.Placement
     platform: str
     has_side_effect: bool
+    launch_devices: int = 1  # in this process; a call without a group shares the cores by it
 
     def __call__(
         self,
@@ -70,11 +72,16 @@ class NativeCall:
         *,
         detail: str = "",
         aliases: Mapping[int, int] | None = None,
+        attributes: Mapping[str, Attribute] | None = None,
     ) -> list[jax.Array]:
+        """Targets of version 1 go by their short name, and later ones take `attributes`."""
+        named = dict(attributes or {})
+        if self.group.is_alone:
+            named["launch_devices"] = self.launch_devices
         operands = [x.astype(storage.unpacked(x.dtype)) for x in operands]
         stored = [(tuple(shape), storage.unpacked(dtype)) for shape, dtype in results]
         backend = routes.BACKENDS[self.platform]
-        stored += backend.workspace(target, operands, stored, params, self.group.size)
+        stored += backend.workspace(target, operands, stored, named, self.group.size)
         # The handler checks the position against the table, which catches a program that was moved.
         position = _partition_id_p.bind() if self.group.on_mesh else np.int32(-1)
         outputs = _custom_call_primitive(self.group.op).bind(
@@ -86,12 +93,21 @@ class NativeCall:
             params=tuple(int(param) for param in params),
             detail=detail,
             aliases=tuple((aliases or {}).items()),
+            named=tuple(named.items()),
         )
         return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=False)]
 
 
 def _int64s(values: Sequence[int]) -> ir.Attribute:
     return ir.DenseI64ArrayAttr.get(list(values))
+
+
+def _attribute(value: Attribute) -> ir.Attribute:
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, tuple):
+        return _int64s(value)
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
 
 
 def _custom_call_lowering(
@@ -103,12 +119,13 @@ def _custom_call_lowering(
     params: Sequence[int],
     detail: str,
     aliases: Sequence[tuple[int, int]],
+    named: Sequence[tuple[str, Attribute]],
 ) -> Any:
     # The program's name keeps concurrent compilations from disturbing each other's numbering.
     program = jax_private.program_name(ctx)
     avals: Any = (*ctx.avals_in, *ctx.avals_out)
     types = [(aval.shape, aval.dtype.name) for aval in avals]
-    site = f"{program} {target} {call.group.op} {detail} {types}"
+    site = f"{program} {target} {call.group.op} {detail} {types}{named or ''}"
     attributes = {
         "name": ir.StringAttr.get(call.group.op),
         "detail": ir.StringAttr.get(detail),
@@ -117,9 +134,10 @@ def _custom_call_lowering(
         "group_of": _int64s(call.placement.group_of),
         "rank_of": _int64s(call.placement.rank_of),
         "params": _int64s(params),
+        **{name: _attribute(value) for name, value in named},
     }
     lower = jax.ffi.ffi_lowering(
-        TARGET_PREFIX + target,
+        target if target.startswith("jaxcoll_") else TARGET_PREFIX + target,
         backend_config=attributes,
         has_side_effect=call.has_side_effect,
         operand_output_aliases={operand + 1: result for operand, result in aliases},
@@ -144,7 +162,7 @@ _partition_id_p.def_abstract_eval(lambda: ShapedArray((), np.dtype(np.uint32)))
 mlir.register_lowering(_partition_id_p, lambda ctx: [stablehlo.partition_id()])
 
 
-def _fully_manual(
+def fully_manual(
     function: Callable[..., Any], rest: set[Any], crossed: Sequence[int] | None
 ) -> Callable[..., Any]:
     """XLA cannot partition a custom call, so the `rest` of the axes become manual around it.
@@ -167,6 +185,18 @@ def _fully_manual(
     return wrapped
 
 
+# Lowers an op whose operands may be sharded along axes that are not manual. It gets the context,
+# the operands, the `NativeCall` or None for lax, the platform, and the primitive's parameters.
+Partition = Callable[..., Any]
+
+
+def lower_untracked(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+    """Tracing has settled the varying axes, and they mean nothing to XLA."""
+    with jax_private.untracked_varying_axes():
+        inner = ctx.replace(avals_in=[tracing.with_varying(aval, ()) for aval in ctx.avals_in])
+        return mlir.lower_fun(lambda *args: jax.tree.leaves(function(*args)))(inner, *operands)
+
+
 @dataclass(frozen=True)
 class _Lowerings:
     primitive: Primitive
@@ -174,11 +204,12 @@ class _Lowerings:
     fallback: Callable[..., Any] | None
     is_local: bool
     crosses: Sequence[str] | None
+    partition: Partition | None
 
     def lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
         group: Group = params["group"]
         mesh: Any = jax_private.mesh_of(ctx) if group.on_mesh else None
-        if not group.axes and not jax_private.is_for_one_device(ctx):
+        if not (group.axes or group.is_alone) and not jax_private.is_for_one_device(ctx):
             raise ValueError(
                 f"{group.op}: axis_name=None is for one-device programs. "
                 "Inside jax.shard_map, name an axis"
@@ -195,26 +226,30 @@ class _Lowerings:
         )
         route = routes.choose(use)
         _log.debug("%s on %s takes %s: %s", group.op, platform, route.way.value, route.reason)
-        is_native = route.way is routes.Way.NATIVE
-        if is_native:
+        call = None
+        if route.way is routes.Way.NATIVE:
             jax_private.depends_on_devices(self.primitive)  # raises what `register` held back
             routes.BACKENDS[platform].prepare(group, mesh)
-            call = NativeCall(group, groups.place(group, mesh), platform, not is_pure)
+            sharers = _devices_in_process(ctx) if group.is_alone else 1
+            call = NativeCall(group, groups.place(group, mesh), platform, not is_pure, sharers)
+        if self.partition is not None:
+            return self.partition(ctx, operands, call, platform, **params)
+        if call is not None:
             function = partial(self.native, call, **params)
         else:
             assert self.fallback is not None
             function = partial(self.fallback, **params)
         rest = set() if mesh is None else set(mesh.axis_names) - jax_private.manual_axes_of(ctx)
         # lax's reduce-scatter cannot take explicit shardings either.
-        if rest and (is_native or jax.sharding.get_abstract_mesh().explicit_axes):
+        if rest and (call is not None or jax.sharding.get_abstract_mesh().explicit_axes):
             crossed = None if self.crosses is None else [params[name] for name in self.crosses]
-            function = _fully_manual(function, rest, crossed)
-        # Tracing has settled the varying axes, and they mean nothing to XLA.
-        with jax_private.untracked_varying_axes():
-            untracked = [tracing.with_varying(aval, ()) for aval in ctx.avals_in]
-            inner = ctx.replace(avals_in=untracked)
-            lower = mlir.lower_fun(lambda *args: function(*args), self.primitive.multiple_results)
-            return lower(inner, *operands)
+            function = fully_manual(function, rest, crossed)
+        return lower_untracked(function, ctx, *operands)
+
+
+def _devices_in_process(ctx: Any) -> int:
+    count = jax_private.device_count(ctx)
+    return count if jax.process_count() == 1 else min(count, jax.local_device_count())
 
 
 def register(
@@ -224,13 +259,14 @@ def register(
     *,
     is_local: bool = False,
     crosses: Sequence[str] | None = None,
+    partition: Partition | None = None,
 ) -> None:
     """The primitive has a parameter `group`. One without a fallback has side effects.
 
     If it has one operand, `crosses` names the parameters that are dimensions it moves data along.
-    One that `is_local` talks to no peer.
+    One that `is_local` talks to no peer. With `partition`, that calls `native` or `fallback`.
     """
-    lowerings = _Lowerings(primitive, native, fallback, is_local, crosses)
+    lowerings = _Lowerings(primitive, native, fallback, is_local, crosses, partition)
     mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
     for platform in routes.BACKENDS:
         mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)

@@ -57,13 +57,15 @@ class Backend(Protocol):
         target: str,
         operands: Sequence[Any],
         results: Sequence[Any],
-        params: Sequence[int],
+        attributes: Mapping[str, Any],
         ranks: int,
     ) -> list[tuple[tuple[int, ...], Any]]:
         """The extra results that a custom call needs as working memory."""
 
 
 BACKENDS: dict[str, Backend] = {}  # by platform; jaxcoll/_src/__init__.py fills it
+
+_NO_HANDLERS = "there are native handlers only for CPU and CUDA"
 
 
 def choose(use: Use) -> Route:
@@ -72,13 +74,16 @@ def choose(use: Use) -> Route:
     if use.has_lax_form and group.backend == "lax":
         return Route(Way.LAX, "JAXCOLL_BACKEND=lax")
     backend = BACKENDS.get(use.platform)
+    if group.is_alone and not use.is_local:
+        declined = backend.why_no_kernel(use) if backend else _NO_HANDLERS
+        return Route(Way.LAX, declined) if declined else Route(Way.NATIVE, "it needs no peer")
     if use.is_local:
         if backend is None or not isinstance(use.mesh, Mesh):
             return Route(Way.LAX, "a handler needs a concrete mesh of CPUs or CUDA GPUs")
         if use.platform == "cpu":  # a GPU's handler needs its group even so
             return Route(Way.NATIVE, "it needs no peer")
     if backend is None:
-        obstacle = "there are native handlers only for CPU and CUDA"
+        obstacle = _NO_HANDLERS
     else:
         apart = _why_no_shared_memory(group, use.mesh)
         declined = backend.why_no_kernel(use)

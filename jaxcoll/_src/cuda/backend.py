@@ -24,8 +24,11 @@ def _no_kernel(use: routes.Use) -> str | None:
 
 
 def _matmul_limits(use: routes.Use) -> str | None:
-    if use.params["form"].gathers:
-        return "CUDA has no fused all-gather + matmul"
+    form = use.params["form"]
+    if form.collective != "reduce_scatter":
+        return "of the matmuls, CUDA has only that with a reduce-scatter"
+    if form.partial_dtype != "float32":
+        return "on CUDA, partial sums travel only in f32"
     if use.operands[0].ndim > MAX_DIMS:
         return f"on CUDA, a has at most {MAX_DIMS} dimensions"
     # The workspace depends on whether sizes are multiples of 16.
@@ -65,25 +68,25 @@ def _require_module(op: str) -> None:
 def prepare(group: Group, mesh: Mesh) -> None:
     """Readies the module for a program that is being lowered for `mesh`."""
     # A program can be lowered for CUDA on a machine that could not run it.
-    if any(map(gpus.is_gpu, mesh.local_devices)):
+    if not group.is_alone and any(map(gpus.is_gpu, mesh.local_devices)):
         _require_module(group.op)
         gpus.connect(group.op, mesh)
 
 
 def workspace(
-    target: str, operands: Sequence[Any], results: Sequence[Any], params: Sequence[int], ranks: int
+    target: str, operands: Sequence[Any], results: Sequence[Any], attributes: Any, ranks: int
 ) -> list[tuple[tuple[int, ...], Any]]:
     """The extra results that a custom call needs as working memory."""
     if target == "move_rows":
         return workspaces.for_rows(results)
-    if target != "matmul_reduce_scatter":
+    if target != "jaxcoll_v2_matmul":
         return []
     with gpus.lock:
         devices = list(gpus.opened)
     for device in devices:  # now, since starting cuBLASLt allocates
         extension.load_cublas()
         extension.native().start_cublas(gpus.ordinal(device))
-    return workspaces.for_matmul(operands, params, ranks, all(map(_has_fp8, devices)))
+    return workspaces.for_matmul(operands, attributes, ranks, all(map(_has_fp8, devices)))
 
 
 def _has_fp8(device: Any) -> bool:

@@ -5,7 +5,6 @@ xla_ffi/cuda/plan_matmul.cc takes the types chosen here, and checks the sizes.
 
 import math
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,22 +37,13 @@ def for_rows(results: Sequence[Array]) -> list[Array]:
     return [(results[0][0][:1], np.uint32)]
 
 
-def for_matmul(
-    operands: Sequence[Any], params: Sequence[int], ranks: int, has_fp8: bool
-) -> list[Array]:
+def for_matmul(operands: Sequence[Any], attributes: Any, ranks: int, has_fp8: bool) -> list[Array]:
     """Both operands as the GEMM takes them, the f32 chunks and scales, and cuBLASLt's own."""
-    arrays, numbers = iter(operands), iter(params)
-
-    def read_operand() -> tuple[Any, tuple[int, ...]]:
-        values = next(arrays)
-        if not next(numbers):
-            return values, (1,) * values.ndim
-        list(islice(numbers, values.ndim))  # the block lengths
-        return values, next(arrays).shape
-
-    (a, a_scales), (b, b_scales) = read_operand(), read_operand()
-    transpose_b, _, _, dimension = map(int, islice(numbers, 4))
-    a_scales_k, b_scales_k = a_scales[-1] > 1, b_scales[transpose_b] > 1
+    named = dict(zip(attributes["operands"].split(), operands, strict=True))
+    a, b = named["a"], named["b"]
+    transpose_b, dimension = int(attributes["transpose_b"]), attributes["dimension"]
+    a_scales_k = "a_scale" in named and named["a_scale"].shape[-1] > 1
+    b_scales_k = "b_scale" in named and named["b_scale"].shape[transpose_b] > 1
     a_type, b_type = gemm_types(a.dtype, b.dtype, a_scales_k or b_scales_k, has_fp8)
 
     m, n, k = math.prod(a.shape[:-1]), b.shape[1 - transpose_b], a.shape[-1]

@@ -1,22 +1,157 @@
-"""The four fused matmuls, and the checks of their arguments.
+"""The matmuls that are fused with a collective.
 
 `a` is `(..., K)`. `b` is `(K, N)`, or `(N, K)` with `transpose_b`. Everything is computed in f32
 and rounded once, to `out_dtype`; 8-bit floats saturate.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcoll._src.collectives import gather
 from jaxcoll._src.core import groups, tracing
 from jaxcoll._src.core.groups import AxisName, Group
-from jaxcoll._src.matmul import rules, scaling
-from jaxcoll._src.matmul.plain import Form, Operands
+from jaxcoll._src.matmul import arguments, primitive, scale_shapes, scaling
+from jaxcoll._src.matmul.form import BF16, F32, Form, Operands, Shape
+from jaxcoll._src.matmul.quantized import Quantized
 
-_UNSCALED = tuple(np.dtype(t) for t in (jnp.float32, jnp.bfloat16, jnp.float16))
+_ScaleShapes = tuple[Shape, Shape] | None
+
+
+def fused_matmul_all_reduce(
+    a: Any,
+    b: Any,
+    axis_name: AxisName,
+    *,
+    reduce_op: str = "sum",
+    transpose_b: bool = False,
+    bias: Any = None,
+    out_dtype: Any = None,
+    compute_dtype: Any = None,
+    num_rows: Any = None,
+    partial_dtype: Any = None,
+) -> jax.Array:
+    """`psum(a @ b, axis_name) + bias`, for any number of rows. Either may be a `Quantized`.
+
+    On two ranks, `ones((1, 3))` times `full((3, 6), 2)` gives each `full((1, 6), 12)`.
+
+    Args:
+        reduce_op: "sum", or "avg" to divide by the group size.
+        num_rows: must be equal on all ranks.
+        partial_dtype: bf16 rounds each rank's product to that type, which halves what travels.
+            None means f32.
+
+    The other arguments are as for `matmul`.
+    """
+    group = _group("fused_matmul_all_reduce", axis_name)
+    x, form = arguments.read(
+        group.op,
+        "all_reduce",
+        a,
+        b,
+        transpose_b=transpose_b,
+        bias=bias,
+        out_dtype=out_dtype,
+        compute_dtype=compute_dtype,
+        num_rows=num_rows,
+    )
+    return _reduce(group, x, form, reduce_op, partial_dtype)
+
+
+def fused_matmul_reduce_scatter(
+    a: Any,
+    b: Any,
+    axis_name: AxisName,
+    *,
+    scatter_dimension: int = 0,
+    reduce_op: str = "sum",
+    bias: Any = None,
+    out_dtype: Any = None,
+    transpose_b: bool = False,
+    num_rows: Any = None,
+    compute_dtype: Any = None,
+    partial_dtype: Any = None,
+) -> jax.Array:
+    """`psum_scatter(a @ b, axis_name, tiled=True) + bias`. Either may be a `Quantized`.
+
+    On two ranks, `ones((4, 3))` times `full((3, 6), 2)` gives each `full((2, 6), 12)`.
+    The arguments are as for `fused_matmul_all_reduce`.
+    """
+    group = _group("fused_matmul_reduce_scatter", axis_name)
+    x, form = arguments.read(
+        group.op,
+        "reduce_scatter",
+        a,
+        b,
+        transpose_b=transpose_b,
+        bias=bias,
+        out_dtype=out_dtype,
+        compute_dtype=compute_dtype,
+        num_rows=num_rows,
+    )
+    return _reduce(group, x, _along(group, x, form, scatter_dimension), reduce_op, partial_dtype)
+
+
+def fused_all_gather_matmul(
+    a: Any,
+    b: Any,
+    axis_name: AxisName,
+    *,
+    gather_dimension: int = 0,
+    bias: Any = None,
+    out_dtype: Any = None,
+    transpose_b: bool = False,
+    return_gathered: bool = False,
+    compute_dtype: Any = None,
+) -> Any:
+    """`all_gather(a, axis_name, tiled=True) @ b + bias`. Either may be a `Quantized`.
+
+    A quantized `a` travels in 8 bits, and each shard keeps its own rank's scales.
+    `return_gathered` gives `(y, gathered a)`, the latter a `Quantized` if `a` is one. The other
+    arguments are as for `matmul`.
+    """
+    group = _group("fused_all_gather_matmul", axis_name)
+    x, form = arguments.read(
+        group.op,
+        "all_gather",
+        a,
+        b,
+        transpose_b=transpose_b,
+        bias=bias,
+        out_dtype=out_dtype,
+        compute_dtype=compute_dtype,
+    )
+    form = _along(group, x, form, gather_dimension)
+    if not return_gathered:
+        return _apply(x, group, form)[0]
+    if group.is_alone:
+        return _apply(x, group, form)[0], a if isinstance(a, Quantized) else x.a
+    y, values, scale = _with_gathered(x, group, form)
+    if scale is None:
+        return y, values
+    block: list[int | None] = [
+        length or (None if count == 1 else size // count)
+        for length, size, count in zip(
+            tracing.resized(form.a_blocks, form.dimension, 0),
+            values.shape,
+            scale.shape,
+            strict=True,
+        )
+    ]
+    return y, Quantized(values, scale, block)
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _with_gathered(x: Operands, group: Group, form: Form) -> tuple[jax.Array, jax.Array, Any]:
+    if form.quantizes(x.a, x.a_scale):  # what the op gathers is not what the caller gave
+        return arguments.apply(x, group, form)[0], gather.gather(x.a, group, form.dimension), None
+    y, values = arguments.apply(x, group, replace(form, return_gathered=True))
+    scale, _ = primitive.gather_scale(x.a_scale, x.a.shape, form.a_blocks, group, form.dimension)
+    return y, values, scale
 
 
 def fused_scaled_matmul_reduce_scatter(
@@ -32,8 +167,9 @@ def fused_scaled_matmul_reduce_scatter(
     result_scale: Any = None,
     out_dtype: Any = jnp.bfloat16,
     transpose_b: bool = False,
-    block_size: int | None = None,
+    block_size: int | tuple[int | None, int | None] | None = None,
     num_rows: Any = None,
+    partial_dtype: Any = None,
 ) -> jax.Array:
     """Multiplies fp8 or int8 operands, sums over the ranks and gives each its slice:
 
@@ -43,41 +179,28 @@ def fused_scaled_matmul_reduce_scatter(
     On two ranks, `ones((4, 3))` times `full((3, 6), 2)` gives each `full((2, 6), 12)`.
 
     Args:
-        a_scale, b_scale: scalars, or arrays with their operand's number of dimensions that cut it
-            into equal blocks: `(M, 1)` scales rows, `(1, N)` columns.
-        reduce_op: "sum", or "avg" to divide by the group size.
-        bias: of shape `(N,)`, added once.
-        block_size: the length of the blocks, where the last one is shorter.
-        num_rows: a traced count, equal on all ranks. Entries of `a`'s first dimension from there on
-            are not read, and give zeros.
+        a_scale, b_scale: scalars; vectors, for the rows of `a` and the output columns of `b`; or
+            arrays with their operand's number of dimensions that cut it into equal blocks.
+        block_size: the length of the blocks, where the last one may be shorter. A pair gives those
+            of `b` as it is passed, and `a` has the same along K.
+
+    The other arguments are as for `fused_matmul_reduce_scatter`.
     """
-    group = groups.resolve("fused_scaled_matmul_reduce_scatter", axis_name)
-    x = _operands(group, a, b, scaling.QUANTIZED, bias, result_scale, transpose_b)
-    form = _form(group, x, False, scatter_dimension, transpose_b, out_dtype)
-    x, form = _with_scales(group, x, form, a_scale, b_scale, block_size)
-    return _reduce_scatter(group, x, form, reduce_op, num_rows)
-
-
-def fused_matmul_reduce_scatter(
-    a: Any,
-    b: Any,
-    axis_name: AxisName,
-    *,
-    scatter_dimension: int = 0,
-    reduce_op: str = "sum",
-    bias: Any = None,
-    out_dtype: Any = None,
-    transpose_b: bool = False,
-    num_rows: Any = None,
-) -> jax.Array:
-    """`fused_scaled_matmul_reduce_scatter` for f32, bf16 and f16 operands, which have no scales.
-
-    `out_dtype=None` means the operands' promoted type.
-    """
-    group = groups.resolve("fused_matmul_reduce_scatter", axis_name)
-    x = _operands(group, a, b, _UNSCALED, bias, None, transpose_b)
-    form = _form(group, x, False, scatter_dimension, transpose_b, out_dtype)
-    return _reduce_scatter(group, x, form, reduce_op, num_rows)
+    group = _group("fused_scaled_matmul_reduce_scatter", axis_name)
+    _require_eight_bits(group.op, a, b, a_scale)
+    x, form = arguments.read(
+        group.op,
+        "reduce_scatter",
+        a,
+        b,
+        transpose_b=transpose_b,
+        bias=bias,
+        out_dtype=out_dtype,
+        num_rows=num_rows,
+    )
+    form = _along(group, x, form, scatter_dimension)
+    x, form, shapes = _with_scales(group.op, x, form, (a_scale, b_scale), result_scale, block_size)
+    return _reduce(group, x, form, reduce_op, partial_dtype, shapes)
 
 
 def fused_all_gather_scaled_matmul(
@@ -92,7 +215,7 @@ def fused_all_gather_scaled_matmul(
     result_scale: Any = None,
     out_dtype: Any = jnp.bfloat16,
     transpose_b: bool = False,
-    block_size: int | None = None,
+    block_size: int | tuple[int | None, int | None] | None = None,
     return_gathered: bool = False,
 ) -> Any:
     """Gathers the fp8 or int8 `a` from all ranks and multiplies it with this rank's `b`:
@@ -104,105 +227,100 @@ def fused_all_gather_scaled_matmul(
     `(y, gathered a)`, the latter without its scales. The other arguments are as for
     `fused_scaled_matmul_reduce_scatter`.
     """
-    group = groups.resolve("fused_all_gather_scaled_matmul", axis_name)
-    x = _operands(group, a, b, scaling.QUANTIZED, bias, result_scale, transpose_b)
-    form = _form(group, x, True, gather_dimension, transpose_b, out_dtype)
-    x, form = _with_scales(group, x, form, a_scale, b_scale, block_size)
-    return _all_gather(group, x, form, return_gathered)
+    group = _group("fused_all_gather_scaled_matmul", axis_name)
+    _require_eight_bits(group.op, a, b, a_scale)
+    x, form = arguments.read(
+        group.op, "all_gather", a, b, transpose_b=transpose_b, bias=bias, out_dtype=out_dtype
+    )
+    form = replace(_along(group, x, form, gather_dimension), return_gathered=bool(return_gathered))
+    x, form, shapes = _with_scales(group.op, x, form, (a_scale, b_scale), result_scale, block_size)
+    y, *gathered = _apply(x, group, form, shapes)
+    return (y, x.a if group.is_alone else gathered[0]) if return_gathered else y
 
 
-def fused_all_gather_matmul(
-    a: Any,
-    b: Any,
-    axis_name: AxisName,
-    *,
-    gather_dimension: int = 0,
-    bias: Any = None,
-    out_dtype: Any = None,
-    transpose_b: bool = False,
-    return_gathered: bool = False,
-) -> Any:
-    """`fused_all_gather_scaled_matmul` for f32, bf16 and f16 operands, which have no scales.
-
-    `out_dtype=None` means the operands' promoted type.
-    """
-    group = groups.resolve("fused_all_gather_matmul", axis_name)
-    x = _operands(group, a, b, _UNSCALED, bias, None, transpose_b)
-    form = _form(group, x, True, gather_dimension, transpose_b, out_dtype)
-    return _all_gather(group, x, form, return_gathered)
+def _group(op: str, axis_name: AxisName) -> Group:
+    group = groups.resolve(op, axis_name)
+    return group if group.axes else groups.alone(op)
 
 
-def _operands(
-    group: Group, a: Any, b: Any, dtypes: Any, bias: Any, result_scale: Any, transpose_b: bool
-) -> Operands:
-    op = group.op
-    a, b = jnp.asarray(a), jnp.asarray(b)
-    for name, operand in ("a", a), ("b", b):
-        if operand.dtype not in dtypes:
-            remedy = "jaxcoll.quantize makes those" if dtypes != _UNSCALED else "Convert it"
-            raise TypeError(
-                f"{op}: {name} has dtype {operand.dtype}, but must be one of "
-                f"{', '.join(map(str, dtypes))}. {remedy}, or use the op "
-                f"{'without' if dtypes != _UNSCALED else 'with'} scales"
-            )
-    if a.ndim < 2 or b.ndim != 2:
-        raise ValueError(
-            f"{op}: a has shape {a.shape} and b {b.shape}, but a needs two or more dimensions "
-            "and b two"
-        )
-    if bias is not None:
-        bias = _as_f32(op, "bias", bias)
-        wanted = (b.shape[0 if transpose_b else 1],)
-        if bias.shape != wanted:
-            raise ValueError(f"{op}: bias has shape {bias.shape}, but must be (N,), here {wanted}")
-    if result_scale is not None:
-        result_scale = _as_f32(op, "result_scale", result_scale)
-        if result_scale.size != 1:
-            raise ValueError(f"{op}: result_scale has shape {result_scale.shape}, not a scalar's")
-        result_scale = result_scale.reshape(())
-    return Operands(a, None, b, None, bias, result_scale)
+def _along(group: Group, x: Operands, form: Form, dimension: int) -> Form:
+    name = "gather_dimension" if form.gathers else "scatter_dimension"
+    return replace(form, dimension=tracing.canonical_axis(group.op, name, dimension, x.a.ndim))
 
 
-def _as_f32(op: str, name: str, x: Any) -> jax.Array:
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"{op}: {name} is complex, but must be real")
-    return jnp.asarray(x).astype(jnp.float32)
+def _apply(x: Operands, group: Group, form: Form, shapes: _ScaleShapes = None) -> list[jax.Array]:
+    if group.is_alone:
+        form = replace(form, collective="none", dimension=0, average=False, return_gathered=False)
+    return arguments.apply(x, group, form, shapes)
 
 
-def _form(
-    group: Group, x: Operands, gathers: bool, dimension: int, transpose_b: bool, out_dtype: Any
-) -> Form:
-    if out_dtype is None:
-        out_dtype = jnp.result_type(x.a, x.b) if x.a.dtype in _UNSCALED else jnp.bfloat16
-    out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
-    if not any(jnp.issubdtype(out_dtype, kind) for kind in (jnp.floating, jnp.integer)):
-        raise TypeError(f"{group.op}: out_dtype={out_dtype} must be a float or an integer type")
-    name = "gather_dimension" if gathers else "scatter_dimension"
-    dimension = tracing.canonical_axis(group.op, name, dimension, x.a.ndim)
-    return Form(gathers, dimension, bool(transpose_b), out_dtype)
-
-
-def _with_scales(
-    group: Group, x: Operands, form: Form, a_scale: Any, b_scale: Any, block_size: int | None
-) -> tuple[Operands, Form]:
-    if block_size is not None:
-        block_size = tracing.static_int(group.op, "block_size", block_size, minimum=1)
-    a_scale, a_blocks = scaling.normalize(group.op, "a", a_scale, x.a.shape, block_size)
-    b_scale, b_blocks = scaling.normalize(group.op, "b", b_scale, x.b.shape, block_size)
-    x = x._replace(a_scale=a_scale, b_scale=b_scale)
-    return x, replace(form, a_blocks=a_blocks, b_blocks=b_blocks)
-
-
-def _reduce_scatter(
-    group: Group, x: Operands, form: Form, reduce_op: str, num_rows: Any
+def _reduce(
+    group: Group,
+    x: Operands,
+    form: Form,
+    reduce_op: str,
+    partial_dtype: Any,
+    shapes: _ScaleShapes = None,
 ) -> jax.Array:
     if reduce_op not in ("sum", "avg"):
         raise ValueError(f"{group.op}: reduce_op={reduce_op!r} must be 'sum' or 'avg'")
-    if num_rows is not None:
-        x = x._replace(num_rows=tracing.as_index(group.op, "num_rows", num_rows, x.a.shape[0] + 1))
-    return rules.fused(x, group, replace(form, average=reduce_op == "avg"))[0]
+    dtype = F32 if partial_dtype is None else np.dtype(partial_dtype)
+    if dtype not in (F32, BF16):
+        raise TypeError(f"{group.op}: partial_dtype={dtype} must be float32 or bfloat16")
+    form = replace(form, average=reduce_op == "avg", partial_dtype=dtype)
+    return _apply(x, group, form, shapes)[0]
 
 
-def _all_gather(group: Group, x: Operands, form: Form, return_gathered: bool) -> Any:
-    results = rules.fused(x, group, replace(form, return_gathered=bool(return_gathered)))
-    return tuple(results) if return_gathered else results[0]
+def _require_eight_bits(op: str, a: Any, b: Any, a_scale: Any) -> None:
+    unscaled = op.replace("scaled_", "")
+    for name, operand in ("a", a), ("b", b):
+        if isinstance(operand, Quantized):
+            raise TypeError(f"{op}: {name} is a Quantized, which has its scales. Use {unscaled}")
+        dtype = jnp.asarray(operand).dtype
+        if dtype in scaling.QUANTIZED:
+            continue
+        if name == "b" and getattr(a_scale, "dtype", F32) in scaling.QUANTIZED:
+            raise TypeError(
+                f"{op}: b has dtype {dtype} and a_scale {a_scale.dtype}, as if they had changed "
+                "places. The order of the arguments is a, b, a_scale, b_scale, axis_name"
+            )
+        raise TypeError(
+            f"{op}: {name} has dtype {dtype}, but must be one of "
+            f"{', '.join(map(str, scaling.QUANTIZED))}. jaxcoll.quantize makes those. {unscaled} "
+            "takes plain floats, also with a jaxcoll.Quantized as the other operand"
+        )
+
+
+def _with_scales(
+    op: str, x: Operands, form: Form, scales: tuple[Any, Any], result_scale: Any, block_size: Any
+) -> tuple[Operands, Form, _ScaleShapes]:
+    for name, scale in zip("ab", scales, strict=True):
+        if scale is None:
+            raise TypeError(f"{op}: {name}_scale is None. Pass 1.0 for no scaling")
+    a_scale, b_scale = map(jnp.asarray, scales)
+    if result_scale is not None:
+        result_scale = arguments.real(op, "result_scale", result_scale)
+        if result_scale.size != 1:
+            raise ValueError(f"{op}: result_scale has shape {result_scale.shape}, not a scalar's")
+    is_pair = isinstance(block_size, tuple | list)
+    if is_pair and len(block_size) != 2:
+        raise ValueError(
+            f"{op}: block_size={block_size} must be a length, or one for each of b's two"
+        )
+    if is_pair:
+        of_b = scale_shapes.read_block(op, block_size, x.b.shape, "block_size")
+    else:
+        of_b = (
+            block_size
+            if block_size is None
+            else tracing.static_int(op, "block_size", block_size, 1),
+        ) * 2
+    of_a = (*[of_b[0] if of_b[0] == of_b[1] else None] * (x.a.ndim - 1), of_b[form.k_of_b])
+    a_shape, a_blocks = scale_shapes.of_scaled_op(
+        op, "a", a_scale, x.a.shape, x.a.ndim - 1, of_a, is_pair
+    )
+    b_shape, b_blocks = scale_shapes.of_scaled_op(
+        op, "b", b_scale, x.b.shape, form.k_of_b, of_b, is_pair
+    )
+    x = x._replace(a_scale=a_scale, b_scale=b_scale, result_scale=result_scale)
+    return x, replace(form, a_blocks=a_blocks, b_blocks=b_blocks), (a_shape, b_shape)

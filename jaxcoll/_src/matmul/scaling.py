@@ -1,103 +1,135 @@
-"""Block scales: making them, checking them against an operand, and spreading them over it."""
+"""Block scales: making them, and spreading them over their values."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxcoll._src.core import tracing
+from jaxcoll._src.core import shardings, tracing
 
-QUANTIZED = tuple(np.dtype(t) for t in (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8))
+PLAIN = tuple(np.dtype(t) for t in (jnp.float32, jnp.bfloat16, jnp.float16))
+DECODED_NATIVELY = tuple(np.dtype(t) for t in (jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8))
+QUANTIZED = (*DECODED_NATIVELY, np.dtype(jnp.float8_e4m3fnuz), np.dtype(jnp.float8_e5m2fnuz))
 
 # The length of the blocks in each dimension. 0: the scales cut it into equal blocks.
 Blocks = tuple[int, ...]
 
 
-def quantize(
-    x: Any, dtype: Any = jnp.float8_e4m3fn, *, block: Sequence[int | None] | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """Returns `(values, scale)`, with each block's largest magnitude at the top of `dtype`'s range.
+def eight_bit_type(op: str, name: str, dtype: Any) -> np.dtype:
+    if np.dtype(dtype) not in QUANTIZED:
+        names = ", ".join(map(str, QUANTIZED))
+        raise TypeError(f"{op}: {name}={np.dtype(dtype)} is not one of {names}")
+    return np.dtype(dtype)
 
-    `values * scale` approximates `x`. `block` has a length for each dimension, or None for all of
-    it: `(1, None)` scales each row of a matrix. Without `block`, the scale is a scalar.
 
-    If a length does not divide its dimension, the last block is shorter, and the fused ops need
-    that length as `block_size`.
+def block_count(size: tracing.Dim, length: int | None) -> tracing.Dim:
+    return (size + length - 1) // length if length else 1
+
+
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def quantize_blocks(x: jax.Array, dtype: np.dtype, lengths: Blocks) -> tuple[jax.Array, jax.Array]:
+    """The values, and f32 scales with as many dimensions. A length of 0 spans its dimension.
+
+    xla_ffi/kernels/quantize gives the same bits.
     """
-    x = jnp.asarray(x)
-    dtype = np.dtype(dtype)
-    if dtype not in QUANTIZED:
-        raise TypeError(f"quantize: dtype={dtype} is not float8_e4m3fn, float8_e5m2 or int8")
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"quantize: x has dtype {x.dtype}, but must be real")
-    if block is not None and (not isinstance(block, Sequence) or len(block) != x.ndim):
-        raise ValueError(f"quantize: block={block} needs an entry for each dimension of {x.shape}")
-    blocks = tuple(
-        0 if length is None else tracing.static_int("quantize", "each length in block", length, 1)
-        for length in block or [None] * x.ndim
-    )
-    x = x.astype(jnp.float32)
-    largest = _block_maxima(jnp.abs(x), blocks)
     top = float(jnp.iinfo(dtype).max if dtype == np.int8 else jnp.finfo(dtype).max)
-    # A subnormal scale would be flushed to zero.
-    scale = jnp.where(largest == 0, 1, jnp.maximum(largest / top, np.finfo(np.float32).tiny))
-    values = jnp.clip(x / spread(scale, x.shape, blocks), -top, top)
-    values = (jnp.round(values) if dtype == np.int8 else values).astype(dtype)
-    return values, scale.reshape(()) if block is None else scale
+
+    def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = x.astype(jnp.float32)
+        # XLA's maximum drops a NaN from a long row.
+        has_nan = _block_maxima(jnp.isnan(x), lengths)
+        largest = jnp.where(has_nan, jnp.nan, _block_maxima(jnp.abs(x), lengths))
+        # XLA would turn the division by a constant into a less exact product.
+        scale = jnp.where(largest == 0, 1, largest) / jnp.where(largest == 0, 1, np.float32(top))
+        scale = jnp.maximum(scale, np.finfo(np.float32).tiny)  # a subnormal would become zero
+        values = jnp.clip(x * spread(1 / scale, x.shape, lengths), -top, top)
+        return (jnp.round(values) if dtype == np.int8 else values).astype(dtype), scale
+
+    axes, mesh = shardings.explicit_axes(x), shardings.mesh_of(x)
+    counts = map(block_count, x.shape, lengths)
+    scale_axes = [
+        over if count % shardings.shard_count(mesh, over) == 0 else ()
+        for over, count in zip(axes, counts, strict=True)
+    ]
+    return shardings.automatically(
+        quantize, [x], (shardings.spec_of(axes), shardings.spec_of(scale_axes))
+    )
 
 
-def _block_maxima(x: jax.Array, blocks: Blocks) -> jax.Array:
+def quantize_along(x: jax.Array, dtype: np.dtype, *k: int) -> tuple[jax.Array, jax.Array, Blocks]:
+    """What `compute_dtype` does to an operand whose dimensions `k` are contracted."""
+    lengths = tuple(int(d not in k) for d in range(x.ndim))
+    values, scale = quantize_blocks(x, dtype, lengths)
+    return values, scale, (0,) * x.ndim
+
+
+def _block_maxima(x: jax.Array, lengths: Blocks) -> jax.Array:
     padding, shape = [], []
-    for size, length in zip(x.shape, blocks, strict=True):
-        count = (size + length - 1) // length if length else 1
+    for size, length in zip(x.shape, lengths, strict=True):
+        count = block_count(size, length)
         padding.append((0, count * length - size if length else 0))
         shape += [count, length or size]
-    return jnp.pad(x, padding or 0).reshape(shape).max(range(1, 2 * x.ndim, 2), initial=0)
+    if any(extra != 0 for _, extra in padding):
+        x = jnp.pad(x, padding)
+    return x.reshape(shape).max(range(1, 2 * x.ndim, 2), initial=0)
 
 
-def normalize(
-    op: str, name: str, scale: Any, shape: Sequence[tracing.Dim], block_size: int | None
-) -> tuple[jax.Array, Blocks]:
-    """An f32 scale with the dimensions of the operand `name`, and the blocks that it stands for."""
-    if scale is None:
-        raise TypeError(f"{op}: {name}_scale is None. Pass 1.0 for no scaling")
-    scale = jnp.asarray(scale)
-    if jnp.iscomplexobj(scale) or scale.dtype == bool:
-        raise TypeError(f"{op}: {name}_scale has dtype {scale.dtype}, but must be real")
-    if scale.ndim not in (0, len(shape)):
-        raise ValueError(
-            f"{op}: {name}_scale has shape {scale.shape}, but must be a scalar or have the "
-            f"{len(shape)} dimensions of {name}, which is {tuple(shape)}. "
-            "(M, 1) scales rows and (1, N) columns"
-        )
-    scale = scale.astype(jnp.float32).reshape(scale.shape or (1,) * len(shape))
-    blocks = []
-    for axis, (size, count) in enumerate(zip(shape, scale.shape, strict=True)):
-        is_blocked = count not in (1, size)
-        if is_blocked and block_size and count == (size + block_size - 1) // block_size:
-            blocks.append(block_size)
-            continue
-        if count == 0 and size != 0:
-            raise ValueError(f"{op}: {name}_scale has shape {scale.shape}, which is empty")
-        if is_blocked:
-            by = f"(unless block_size gives the blocks' length) that of {name}_scale {scale.shape}"
-            tracing.divide(op, f"dimension {axis} of {name}", size, count, by)
-        blocks.append(0)
-    return scale, tuple(blocks)
+def refine(scale: jax.Array, axis: int, size: tracing.Dim, length: int, shorter: int) -> jax.Array:
+    """The same scales for blocks of a `shorter` length, which divides the old one."""
+    count = scale.shape[axis]
+    copies = (length or size // count) // shorter
+    repeated = jnp.broadcast_to(
+        jnp.expand_dims(scale, axis + 1),
+        (*scale.shape[: axis + 1], copies, *scale.shape[axis + 1 :]),
+    ).reshape(tracing.resized(scale.shape, axis, count * copies))
+    if not length:
+        return repeated
+    return lax.dynamic_slice_in_dim(repeated, 0, block_count(size, shorter), axis)
+
+
+def common_length(length: int, part: tracing.Dim) -> int:
+    """The longest blocks that fit both the old ones and parts of this size."""
+    if part % length == 0:
+        return length
+    return 1 if tracing.is_symbolic(part) else math.gcd(length, part)
 
 
 def spread(scale: jax.Array, shape: Sequence[tracing.Dim], blocks: Blocks) -> jax.Array:
     """The scale of each element, in a form that broadcasts to `shape`."""
     for axis, (size, length) in enumerate(zip(shape, blocks, strict=True)):
-        count = scale.shape[axis]
-        if count in (1, size):
-            continue
-        length = length or size // count
-        repeated = jnp.broadcast_to(
-            jnp.expand_dims(scale, axis + 1),
-            (*scale.shape[: axis + 1], length, *scale.shape[axis + 1 :]),
-        ).reshape(tracing.resized(scale.shape, axis, count * length))
-        scale = jax.lax.dynamic_slice_in_dim(repeated, 0, size, axis) if blocks[axis] else repeated
+        if scale.shape[axis] not in (1, size):
+            scale = refine(scale, axis, size, length, 1)
     return scale
+
+
+def everywhere(scale: jax.Array, values: jax.Array, blocks: Blocks) -> jax.Array:
+    """The scale of each element, shaped and sharded like the values."""
+    return shardings.automatically(
+        lambda scale: jnp.broadcast_to(spread(scale, values.shape, blocks), values.shape),
+        [scale],
+        shardings.spec_of(shardings.explicit_axes(values)),
+        like=values,
+    )
+
+
+def dequantize(values: jax.Array, scale: Any, blocks: Blocks) -> jax.Array:
+    """In f32, unless there is no scale."""
+    if scale is None:
+        return values
+    return values.astype(jnp.float32) * everywhere(scale.astype(jnp.float32), values, blocks)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def round_through(x: jax.Array, dtype: np.dtype, k: tuple[int, ...]) -> jax.Array:
+    """The f32 that `compute_dtype` makes of `x`. The gradient passes straight through."""
+    return dequantize(*quantize_along(x, dtype, *k))
+
+
+@round_through.defjvp
+def _round_through_jvp(dtype: np.dtype, k: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    return round_through(primals[0], dtype, k), tangents[0].astype(jnp.float32)

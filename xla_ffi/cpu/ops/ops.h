@@ -19,4 +19,19 @@ inline Task run_request(Call& call, const Request& request) {
   return std::visit([&](const auto& decoded) { return run_as(call, decoded); }, request);
 }
 
+// A call without a group has no `Call`. It ends before it returns, or throws.
+void run_alone(const MatmulAllReduce& request, int cores);
+
+inline void run_request_alone(const Request& request, int cores) {
+  std::visit(
+      [cores](const auto& decoded) {
+        if constexpr (requires { run_alone(decoded, cores); }) {
+          run_alone(decoded, cores);
+        } else {
+          throw Error("the custom call is malformed: it needs a group");
+        }
+      },
+      request);
+}
+
 }  // namespace jaxcoll

@@ -14,6 +14,8 @@ struct Scale {
   const float* values = nullptr;   // null: unscaled
   const int64_t* outer = nullptr;  // null: all zero
   const int64_t* inner = nullptr;  // null: all zero
+  // For `b`, whose scales the GEMM does not scan. An infinite one must meet each element.
+  bool has_infinity = false;
 };
 
 // A dense row-major matrix of f32, bf16, f16, e4m3fn, e5m2 or s8, aligned to its element only.

@@ -51,6 +51,7 @@ bool can_scale_sums(const ReduceLoops& loops, const Gemm& p, Stretches a_stretch
                     Stretches b_stretches) {
   // Leaves room for a long sum, for the gains of the decoders, and for all digits of a result.
   constexpr int kLimit = 92;
+  if (p.b.scale.has_infinity) return false;
   if (has_full_range(p.b) && p.m <= kMaxRowsWithoutScan) return false;
   const Exponents a = of_elements(loops, p.a, p.m * p.k);
   const Exponents b = of_elements(loops, p.b, p.n * p.k);

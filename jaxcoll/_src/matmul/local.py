@@ -1,0 +1,216 @@
+"""The matmuls that need no group: `matmul` and `dot_general`."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jaxcoll._src.core import groups, shardings, tracing
+from jaxcoll._src.core.groups import Group
+from jaxcoll._src.matmul import arguments, products, quantized, scaling
+from jaxcoll._src.matmul.form import F32, Form, Operands
+
+_Pair = tuple[tuple[int, ...], tuple[int, ...]]
+_Dimensions = tuple[_Pair, _Pair]  # contracted, then batched
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    transpose_b: bool = False,
+    bias: Any = None,
+    out_dtype: Any = None,
+    compute_dtype: Any = None,
+    num_rows: Any = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`a @ b + bias`, where either operand may be a `Quantized`. It needs no mesh.
+
+        w = jaxcoll.Quantized.of(weight, jnp.int8, block=(1, None))  # (N, K)
+        y = jaxcoll.matmul(x, w, transpose_b=True)
+
+    Products are exact, sums are in f32, and the result is rounded once.
+
+    Args:
+        a: of shape `(..., K)`.
+        b: of shape `(K, N)`, or `(N, K)` with `transpose_b`.
+        bias: of shape `(N,)`.
+        out_dtype: None means the promoted type of the operands that are not quantized, or bf16.
+        compute_dtype: an 8-bit type, to which plain operands are quantized on the way in, with a
+            scale for each row of `a` and each column of `b`. The gradient passes straight through.
+        num_rows: a traced count. Entries of `a`'s first dimension from there on are not read, and
+            give zeros.
+        out_sharding: as for `jnp.matmul`.
+    """
+    group = groups.alone("matmul")
+    x, form = arguments.read(
+        group.op,
+        "none",
+        a,
+        b,
+        transpose_b=transpose_b,
+        bias=bias,
+        out_dtype=out_dtype,
+        compute_dtype=compute_dtype,
+        num_rows=num_rows,
+    )
+    return _matmul(x, group, form, out_sharding)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _matmul(x: Operands, group: Group, form: Form, out_sharding: Any) -> jax.Array:
+    wanted = None
+    if x.a.shape[-1] == x.b.shape[form.k_of_b]:  # otherwise the primitive says what is wrong
+        dimensions = ((x.a.ndim - 1,), (form.k_of_b,)), ((), ())
+        wanted = _sharding_of_dot(x.a, x.b, dimensions, out_sharding)
+    if tracing.is_deferred_sum(x) or (wanted is not None and wanted.spec.unreduced):
+        return products.finish(products.by_definition(x, form, wanted), x, group, form)
+    return arguments.apply(x, group, replace(form, out_sharding=wanted))[0]
+
+
+def _type_of_dot(a: jax.Array, b: jax.Array, dimensions: _Dimensions, out_sharding: Any) -> Any:
+    """It raises what lax would."""
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.dot_general(a.astype(F32), b.astype(F32), dimensions, out_sharding=out_sharding)
+
+    return jax.make_jaxpr(dot)(a, b).out_avals[0]
+
+
+def _sharding_of_dot(
+    a: jax.Array, b: jax.Array, dimensions: _Dimensions, out_sharding: Any
+) -> NamedSharding | None:
+    if out_sharding is None and not shardings.is_explicit(a, b):
+        return None
+    return _type_of_dot(a, b, dimensions, out_sharding).sharding
+
+
+def dot_general(
+    lhs: Any,
+    rhs: Any,
+    dimension_numbers: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    *,
+    out_sharding: Any = None,
+    compute_dtype: Any = None,
+) -> jax.Array:
+    """A drop-in for `lax.dot_general`, where either operand may be a `Quantized`.
+
+        nnx.Linear(..., dot_general=partial(jaxcoll.dot_general, compute_dtype=jnp.float8_e4m3fn))
+
+    `compute_dtype` is as for `matmul`: each scale spans the contracted dimensions. What the kernels
+    cannot do goes to lax.
+    """
+    group = groups.alone("dot_general")
+    (a, a_scale, a_blocks) = quantized.operand(group.op, "lhs", lhs)
+    (b, b_scale, b_blocks) = quantized.operand(group.op, "rhs", rhs)
+    contracted, batched = ((_indexes(left), _indexes(right)) for left, right in dimension_numbers)
+    if compute_dtype is not None:
+        compute_dtype = scaling.eight_bit_type(group.op, "compute_dtype", compute_dtype)
+    is_plain = compute_dtype is None and a_scale is None and b_scale is None
+    names_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or (
+        isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
+    )
+    if is_plain and (
+        {a.dtype, b.dtype} - set(scaling.PLAIN)
+        or (preferred_element_type is not None and preferred_element_type not in scaling.PLAIN)
+        or batched[0]
+        or names_algorithm
+        or jax.default_backend() != "cpu"
+    ):
+        return lax.dot_general(
+            a,
+            b,
+            (contracted, batched),
+            precision,
+            preferred_element_type,
+            out_sharding=out_sharding,
+        )
+    for name, values, scale in ("lhs", a, a_scale), ("rhs", b, b_scale):
+        if scale is None and values.dtype not in (*scaling.PLAIN, *scaling.QUANTIZED):
+            raise TypeError(
+                f"{group.op}: {name} has dtype {values.dtype}, but with 8-bit operands it must be "
+                f"one of {', '.join(map(str, scaling.PLAIN))}, or a jaxcoll.Quantized"
+            )
+    dtype = arguments.result_type(group.op, "preferred_element_type", preferred_element_type, a, b)
+    form = Form("none", False, dtype, 0, a_blocks, b_blocks, compute_dtype=compute_dtype)
+    x = Operands(a, a_scale, b, b_scale)
+    return _dot_general(x, group, form, (contracted, batched), out_sharding)
+
+
+def _indexes(dimensions: Any) -> tuple[int, ...]:
+    return tuple(int(d) for d in np.atleast_1d(dimensions))
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _dot_general(
+    x: Operands, group: Group, form: Form, dimensions: _Dimensions, out_sharding: Any
+) -> jax.Array:
+    result = _type_of_dot(x.a, x.b, dimensions, out_sharding)
+    (a_k, b_k), (a_batch, b_batch) = dimensions
+    is_matrix = x.b.ndim == 2 and (a_k, a_batch) == ((x.a.ndim - 1,), ())
+    if is_matrix:
+        return _matmul(x, group, replace(form, transpose_b=b_k == (1,)), out_sharding)
+
+    mesh = shardings.mesh_of(x.a, x.b)
+    if shardings.free_axes(mesh) or tracing.is_deferred_sum(x):
+        # Merging dimensions that are sharded would move data.
+        a = products.widened(x.a, x.a_scale, form.a_blocks, a_k, form)
+        b = products.widened(x.b, x.b_scale, form.b_blocks, b_k, form)
+        a, b = products.in_one_type(a, b)
+        y = lax.dot_general(a, b, dimensions, "highest", F32, out_sharding=out_sharding)
+        return products.cast(y, form.out_dtype)
+
+    # The weight keeps its layout if the contracted dimensions come first or last in it.
+    order = np.argsort(b_k)
+    a_k, b_k = (tuple(k[i] for i in order) for k in (a_k, b_k))
+    a_free, b_free = _others(x.a, a_k, a_batch), _others(x.b, b_k, b_batch)
+    transpose_b = bool(b_k and b_free) and b_free[0] < b_k[0]
+    b_parts = (b_free, b_k) if transpose_b else (b_k, b_free)
+    a, a_scale, a_blocks = _merged(x.a, x.a_scale, form.a_blocks, a_batch, a_free, a_k)
+    b, b_scale, b_blocks = _merged(x.b, x.b_scale, form.b_blocks, b_batch, *b_parts)
+    form = replace(form, transpose_b=transpose_b, a_blocks=a_blocks[1:], b_blocks=b_blocks[1:])
+    x = Operands(a, a_scale, b, b_scale)
+
+    def multiply(x: Operands) -> jax.Array:
+        return arguments.apply(x, group, form)[0]
+
+    y = jax.vmap(multiply)(x) if a_batch else multiply(jax.tree.map(lambda y: y[0], x))
+    return y.reshape(result.shape)
+
+
+def _others(x: jax.Array, *taken: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(d for d in range(x.ndim) if not any(d in dims for dims in taken))
+
+
+def _merged(
+    values: jax.Array, scale: Any, blocks: scaling.Blocks, *parts: tuple[int, ...]
+) -> tuple[jax.Array, Any, scaling.Blocks]:
+    """The operand with one dimension for each of the `parts`, of which the first is the batch."""
+    order = sum(parts, ())
+
+    def merge(y: jax.Array) -> jax.Array:
+        sizes = [math.prod(y.shape[d] for d in dims) for dims in parts]
+        return y.transpose(order).reshape(sizes)
+
+    if scale is None:
+        return merge(values), None, ()
+    # Scales become one for each index where blocks would no longer be ranges.
+    full = {
+        d
+        for index, dims in enumerate(parts)
+        for d in dims
+        if index == 0 or (len(dims) > 1 and any(scale.shape[e] != 1 for e in dims))
+    }
+    shape = [values.shape[d] if d in full else scale.shape[d] for d in range(values.ndim)]
+    scale = jnp.broadcast_to(scaling.spread(scale, shape, blocks), shape)
+    lengths = [blocks[dims[0]] if len(dims) == 1 and dims[0] not in full else 0 for dims in parts]
+    return merge(values), merge(scale), tuple(lengths)

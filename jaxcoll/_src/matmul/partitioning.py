@@ -1,0 +1,283 @@
+"""Lowers the matmul where its operands may be sharded along a mesh's automatic or explicit axes.
+
+XLA cannot partition a custom call. Explicit shardings are known, so a `shard_map` does it.
+Automatic ones are known only to the compiler, which calls back once it has chosen them.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxcoll._src.core import jax_private, lowering, shardings, tracing
+from jaxcoll._src.core.groups import Group
+from jaxcoll._src.core.shardings import Axes, shard_count, spec_of
+from jaxcoll._src.matmul import primitive, products, scaling
+from jaxcoll._src.matmul.form import Form, Operands
+from jaxcoll._version import __version__
+
+Multiply = Callable[[Operands, Group, Form], list[jax.Array]]
+
+
+def _like(whole: Operands, leaves: Sequence[Any]) -> Operands:
+    return jax.tree.unflatten(jax.tree.structure(whole), leaves)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How the work is divided: the axes of each dimension of the product, and those of K."""
+
+    whole: Operands  # the global shapes
+    group: Group
+    form: Form
+    mesh: Any
+    rows: tuple[Axes, ...]
+    columns: Axes
+    k: Axes
+
+    def _values(self) -> tuple[list[Axes], list[Axes]]:
+        b = [self.k, self.columns]
+        return [*self.rows, self.k], b[::-1] if self.form.transpose_b else b
+
+    def _scale_axes(self, name: str, axes: list[Axes], blocks: scaling.Blocks) -> list[Axes]:
+        """Scales go with their values, unless a shard ends inside a block."""
+        values, scale = getattr(self.whole, name), getattr(self.whole, f"{name}_scale")
+        kept = []
+        for over, size, count, length in zip(axes, values.shape, scale.shape, blocks, strict=True):
+            shards = shard_count(self.mesh, over)
+            fits = count % shards == 0 and (not length or size // shards % length == 0)
+            kept.append(over if fits else ())
+        return kept
+
+    def operand_specs(self) -> list[PartitionSpec]:
+        (a, b), whole, form = self._values(), self.whole, self.form
+        specs = Operands(
+            spec_of(a),
+            whole.a_scale and spec_of(self._scale_axes("a", a, form.a_blocks)),
+            spec_of(b),
+            whole.b_scale and spec_of(self._scale_axes("b", b, form.b_blocks)),
+            spec_of([self.columns]),
+            PartitionSpec(),
+            PartitionSpec(),
+        )
+        return [spec for spec, given in zip(specs, whole, strict=True) if given is not None]
+
+    def result_specs(self) -> list[PartitionSpec]:
+        specs = [spec_of([*self.rows, self.columns]), spec_of([*self.rows, ()])]
+        return specs[: 1 + self.form.return_gathered]
+
+    def _own_scale(
+        self, name: str, scale: Any, axes: list[Axes], blocks: scaling.Blocks
+    ) -> tuple[Any, scaling.Blocks]:
+        if scale is None:
+            return scale, blocks
+        kept = self._scale_axes(name, axes, blocks)
+        for d, size in enumerate(getattr(self.whole, name).shape):
+            if axes[d] == kept[d] or scale.shape[d] == 1:
+                continue
+            part = size // shard_count(self.mesh, axes[d])
+            shorter = scaling.common_length(blocks[d] or size // scale.shape[d], part)
+            scale = scaling.refine(scale, d, size, blocks[d], shorter)
+            count = part // shorter
+            scale = lax.dynamic_slice_in_dim(scale, lax.axis_index(axes[d]) * count, count, d)
+            blocks = tracing.resized(blocks, d, 0)
+        return scale, blocks
+
+    def run(self, multiply: Multiply, *leaves: jax.Array) -> list[jax.Array]:
+        """What each device does with its shards."""
+        x = _like(self.whole, leaves)
+        a, b = self._values()
+        a_scale, a_blocks = self._own_scale("a", x.a_scale, a, self.form.a_blocks)
+        b_scale, b_blocks = self._own_scale("b", x.b_scale, b, self.form.b_blocks)
+        x = x._replace(a_scale=a_scale, b_scale=b_scale)
+        form = replace(self.form, a_blocks=a_blocks, b_blocks=b_blocks, out_sharding=None)
+        if x.num_rows is not None and self.rows[0]:
+            own = x.num_rows - lax.axis_index(self.rows[0]) * x.a.shape[0]
+            is_in_range = (x.num_rows >= 0) & (x.num_rows <= self.whole.a.shape[0])
+            x = x._replace(num_rows=jnp.where(is_in_range, own.clip(0, x.a.shape[0]), x.num_rows))
+        if not self.k:
+            return multiply(x, self.group, form)
+        operands, bare = products.bare(x, form)
+        (y,) = multiply(operands, self.group, bare)
+        return [products.finish(lax.psum(y, self.k), x, self.group, form)]
+
+
+def _plan(
+    whole: Operands, group: Group, form: Form, mesh: Any, given: Sequence[list[Axes]]
+) -> _Plan:
+    """Moves no more than XLA would for a dot. `given` has the axes of `a`, `b` and the result."""
+    a, b, result = given
+    sizes = [*whole.a.shape[:-1], whole.b.shape[form.n_of_b], whole.a.shape[-1]]
+    last, k = len(sizes) - 2, len(sizes) - 1
+    own = [*a[:-1], b[form.n_of_b]]
+    a_size, b_size = math.prod(whole.a.shape), math.prod(whole.b.shape)
+    result_size = math.prod(sizes[:-1])
+
+    wishes = [(d, axes) for d, axes in enumerate(own) if axes == result[d]]
+    if group.is_alone and a[-1] and b[form.k_of_b]:
+        k_axes = a[-1] if a_size > b_size else b[form.k_of_b]
+        wishes.insert(0 if a[-1] == b[form.k_of_b] else len(wishes), (k, k_axes))
+    # Where an operand and the result disagree, the smaller one moves.
+    wishes += [(d, own[d]) for d in range(k) if (b_size if d == last else a_size) >= result_size]
+    wishes += enumerate(result)
+    # An operand that is sharded along K, but must give those axes up, may move to an idle one.
+    busy = sum([*a, *b, *result], tuple(mesh.manual_axes))
+    for axes, size in (a[-1], a_size), (b[form.k_of_b], b_size):
+        if group.is_alone and set(axes) & set(sum(result, ())) and size > result_size:
+            count = shard_count(mesh, axes)
+            wishes += [(k, (i,)) for i, n in mesh.shape.items() if n == count and i not in busy]
+
+    chosen: list[Axes] = [()] * len(sizes)
+    for d, axes in wishes:
+        axes = tuple(axis for axis in axes if axis not in sum(chosen, ()))
+        is_crossed = d == form.crossed and (d < last or form.scatters)
+        if not chosen[d] and not is_crossed and sizes[d] % shard_count(mesh, axes) == 0:
+            chosen[d] = axes
+    return _Plan(whole, group, form, mesh, tuple(chosen[:last]), chosen[last], chosen[k])
+
+
+def _explicitly(multiply: Multiply, plan: _Plan, results: Any, *leaves: jax.Array) -> Any:
+    specs = plan.operand_specs()
+    outputs = jax.shard_map(
+        partial(plan.run, multiply),
+        in_specs=tuple(specs),
+        out_specs=plan.result_specs(),
+        axis_names=set(plan.mesh.axis_names) - set(plan.mesh.manual_axes),
+        check_vma=False,
+    )(*jax.sharding.reshard(list(leaves), specs))
+    return jax.sharding.reshard(outputs, [aval.sharding.spec for aval in results])
+
+
+def _factors(whole: Operands, form: Form) -> str:
+    """Which dimensions are sharded alike, in einsum's notation."""
+    a = [*(f"r{d}" for d in range(whole.a.ndim - 1)), "k"]
+    b = ["n", "k"] if form.transpose_b else ["k", "n"]
+    results = [[*a[:-1], "n"], [*a[:-1], "gathered_k"]][: 1 + form.return_gathered]
+    if form.crossed is not None:  # its size differs between `a` and the results
+        for index, result in enumerate(results):
+            result[form.crossed] = f"crossed{index}"
+        a[-1] = "own_k"
+
+    def of_scale(name: str, names: list[str]) -> list[str]:
+        values, scale = getattr(whole, name), getattr(whole, f"{name}_scale")
+        sizes = zip(names, values.shape, scale.shape if scale else (), strict=False)
+        return [dim if size == count else f"{name}_{dim}" for dim, size, count in sizes]
+
+    names = Operands(a, of_scale("a", a), b, of_scale("b", b), ["n"], [], [])
+    operands = [dims for dims, given in zip(names, whole, strict=True) if given is not None]
+    return " -> ".join(", ".join(map(" ".join, side)) for side in (operands, results))
+
+
+def _on_whole_mesh(
+    multiply: Multiply,
+    whole: Operands,
+    group: Group,
+    form: Form,
+    mesh: Any,
+    args: Any,
+    results: Any,
+) -> Any:
+    x = _like(whole, args)
+    given = [shardings.axes_of(y.sharding.spec, y.ndim) for y in (x.a, x.b, results[0])]
+    plan = _plan(whole, group, form, mesh, given)
+    place = partial(NamedSharding, mesh)
+    specs = plan.result_specs(), plan.operand_specs()
+    return mesh, partial(plan.run, multiply), [*map(place, specs[0])], (*map(place, specs[1]),)
+
+
+def _in_partly_manual(
+    multiply: Multiply,
+    whole: Operands,
+    group: Group,
+    form: Form,
+    mesh: Any,
+    args: Any,
+    results: Any,
+) -> Any:
+    """Here the compiler's shardings name no axes, so only that of `a`'s rows can be kept."""
+    kept = results[0].sharding
+    everywhere = jax_private.replicated_like(kept)
+    places = _like(whole, [everywhere] * len(args))
+    shard = jax_private.shard_shape(kept, results[0].shape)
+    cut = [d for d, size in enumerate(results[0].shape) if shard[d] != size]
+    fixed = {form.crossed, whole.a.ndim - 1, None if whole.num_rows is None else 0}
+    counts = [whole.a_scale.shape[d] if whole.a_scale else 1 for d in cut]
+    is_per_row = bool(cut) and counts == [whole.a.shape[d] for d in cut]
+    is_even = all(results[0].shape[d] % shard[d] == 0 for d in cut)
+    if fixed.isdisjoint(cut) and is_even and (is_per_row or set(counts) <= {1}):
+        places = places._replace(a=kept, a_scale=kept if is_per_row else places.a_scale)
+    own = replace(form, out_sharding=None)
+
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        return multiply(_like(whole, leaves), group, own)
+
+    return mesh, run, [places.a] * len(results), tuple(jax.tree.leaves(places))
+
+
+def _lower(
+    ctx: Any,
+    operands: Sequence[Any],
+    call: lowering.NativeCall | None,
+    platform: str,
+    *,
+    tree: Any,
+    group: Group,
+    form: Form,
+) -> Any:
+    avals = tree.unflatten(ctx.avals_in)
+    whole = jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape, aval.dtype), avals)
+    by_lax: Multiply = partial(primitive.fallback, platform)
+    multiply: Multiply = by_lax if call is None else partial(primitive.native, call)
+    mesh = shardings.mesh_of(*ctx.avals_in, *ctx.avals_out)
+    free = set(shardings.free_axes(mesh))
+    is_static = not any(tracing.is_symbolic(*aval.shape) for aval in ctx.avals_in)
+
+    def lower(function: Callable[..., Any]) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return lowering.lower_untracked(function, ctx, *operands)
+
+    def as_it_is(multiply: Multiply, *leaves: jax.Array) -> list[jax.Array]:
+        return multiply(tree.unflatten(leaves), group, replace(form, out_sharding=None))
+
+    def without_explicit_axes(function: Callable[..., Any]) -> Any:
+        specs = [aval.sharding.spec for aval in ctx.avals_out]
+        return lower(lambda *leaves: shardings.automatically(function, leaves, specs))
+
+    is_inside = bool(mesh.manual_axes)
+    rest = set(mesh.axis_names) - set(mesh.manual_axes)
+    needs_position = call is not None and not group.is_alone  # which XLA gives only when all manual
+    is_one_shard = not free if is_inside else jax_private.device_count(ctx) == 1
+    if is_one_shard and not (rest and needs_position):
+        return without_explicit_axes(partial(as_it_is, multiply))
+    if free and free <= set(mesh.explicit_axes) and is_static:
+        given = [shardings.explicit_axes(y) for y in (avals.a, avals.b, ctx.avals_out[0])]
+        plan = _plan(whole, group, form, mesh, given)
+        return lower(partial(_explicitly, multiply, plan, ctx.avals_out))
+    can_ask = is_static and not is_one_shard and jax_private.can_call_back_when_partitioning(ctx)
+    if needs_position and not can_ask:
+        return lower(lowering.fully_manual(partial(as_it_is, multiply), rest, None))
+    if call is None or not can_ask or (is_inside and group.is_alone):
+        return without_explicit_axes(partial(as_it_is, by_lax))
+
+    partition = partial(
+        _in_partly_manual if is_inside else _on_whole_mesh, multiply, whole, group, form
+    )
+    function = jax_private.partitioned(
+        partial(as_it_is, multiply), partition, _factors(whole, form)
+    )
+    results = without_explicit_axes(function)
+    identity = __version__, call, whole, replace(form, out_sharding=None), is_inside
+    name = hashlib.sha256(f"{identity} {jax_private.axis_sizes(ctx)}".encode()).hexdigest()
+    jax_private.name_partitioning(ctx, partition, f"jaxcoll_{name[:32]}")
+    return results
+
+
+lowering.register(primitive.matmul_p, primitive.native, primitive.fallback, partition=_lower)
+jax_private.allow_export(primitive.TARGET)
