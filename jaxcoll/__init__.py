@@ -23,6 +23,7 @@ from jaxcoll._src.matmul.local import dot_general, matmul
 from jaxcoll._src.matmul.quantized import Quantized
 from jaxcoll._src.matmul.quantizing import quantize
 from jaxcoll._src.memory.buffers import SymmetricBuffer, symmetric_zeros
+from jaxcoll._src.memory.leftovers import drop_leftovers, leftovers
 from jaxcoll._src.memory.messages import create_token, recv, send
 from jaxcoll._src.memory.one_sided import barrier, fetch_add, get, put, signal, wait
 from jaxcoll._src.timing import Comparison, Timing, compare
@@ -48,6 +49,7 @@ __all__ = [
     "dispatch",
     "dispatch_topk",
     "dot_general",
+    "drop_leftovers",
     "export",
     "fetch_add",
     "fused_all_gather_matmul",
@@ -57,6 +59,7 @@ __all__ = [
     "fused_scaled_matmul_reduce_scatter",
     "get",
     "initialize",
+    "leftovers",
     "matmul",
     "pmax",
     "pmean",

@@ -1,4 +1,4 @@
-"""A long run of mixed ops, every result checked: `python tests/soak.py [OPS]`."""
+"""Mixed ops and 2,000 random jobs, every result checked: `python tests/soak.py [OPS]`."""
 
 import sys
 import time
@@ -25,6 +25,13 @@ def main(ops="1000000"):
     for name, shape in ("8 ranks", {"devices": 8}), ("2 processes", {"processes": 2}):
         with job("soak", "run", ops, **shape) as members:
             follow(name, members)
+            if any(member.process.returncode for member in members):
+                sys.exit(1)
+    for index, (processes, devices) in enumerate([(2, 1), (2, 2), (3, 1), (2, 1)]):
+        with job(
+            "random_jobs", "run", 500 * index, 500, processes=processes, devices=devices
+        ) as members:
+            follow(f"{processes} processes of {devices}", members)
             if any(member.process.returncode for member in members):
                 sys.exit(1)
 

@@ -32,7 +32,7 @@ IMPORTS = {
     "export": {"memory", "collectives", "core"},
     "timing": {"core"},
     "cli": {"public", "export", "cuda", "core"},
-    "": {"cuda", "core"},
+    "": {"rewrite", "cuda", "core"},
 }
 
 PRIVATE_JAX = re.compile(

@@ -10,8 +10,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/runtime/buffers.h"
+#include "cpu/runtime/callbacks.h"
 #include "cpu/runtime/engine.h"
-#include "handlers/entry.h"
+#include "cpu/runtime/mail.h"
+#include "cpu/runtime/notices.h"
+#include "handlers/capsules.h"
 #include "kernels/paths.h"
 
 namespace nb = nanobind;
@@ -30,13 +33,10 @@ void bind_setup(nb::module_& module) {
   module.attr("MAX_PENDING") = kMaxPending;
   module.attr("MAX_BYTES_IN_FLIGHT") = kMaxBytesInFlight;
   module.attr("STAGING_BYTES") = kStagingBytes;
-  module.def("targets", [] {
-    nb::typed<nb::dict, nb::str, nb::object> targets;
-    for (const auto& [name, handler] : handlers()) {
-      targets[name] = nb::capsule(reinterpret_cast<void*>(handler));
-    }
-    return targets;
-  });
+  module.def("targets", [] { return as_capsules(handlers()); });
+  module.def("pass_targets", [] { return as_capsules(pass_handlers()); });
+  nb::class_<Caller>(module, "Caller").def("fail", &Caller::fail, Unlocked(), "exception"_a);
+  module.def("take_caller", take_caller);
   module.def(
       "configure",
       [](double timeout, int threads, bool direct_reads) {
@@ -48,7 +48,6 @@ void bind_setup(nb::module_& module) {
   module.def("vector_paths", vector_paths);
   module.def("vector_path", vector_path);
   module.def("set_vector_path", set_vector_path, "name"_a);
-  module.def("restart_ordinals", restart_ordinals);
 }
 
 void bind_processes(nb::module_& module) {
@@ -73,7 +72,21 @@ void bind_processes(nb::module_& module) {
   module.def("end_exit", end_exit, Unlocked(), "last_words"_a);
 }
 
+// Each message that is not yet received: sender, receiver, tag, type and bytes.
+auto list_messages(bool drop) {
+  std::vector<std::tuple<int, int, int64_t, std::string, size_t>> found;
+  if (!World::exists()) return found;
+  collect_notices();
+  drop_messages([&](const Message& message) {
+    found.emplace_back(message.sender, message.receiver, message.tag, message.type.str(),
+                       message.bytes);
+    return drop;
+  });
+  return found;
+}
+
 void bind_buffers(nb::module_& module) {
+  module.def("list_messages", list_messages, Unlocked(), "drop"_a);
   module.def("allocate_blocks", allocate_blocks, Unlocked(), "count"_a, "size"_a, "mesh_size"_a,
              "processes"_a);
   module.def("discard_blocks", discard_blocks, Unlocked(), "offsets"_a);

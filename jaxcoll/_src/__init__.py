@@ -1,7 +1,9 @@
 """The implementation. Only the names in jaxcoll/__init__.py are public."""
 
-from jaxcoll._src.core import cpu, routes
+from jaxcoll._src.core import cpu, hooks, routes
 from jaxcoll._src.cuda import backend as cuda_backend
+from jaxcoll._src.rewrite import pipeline
 
 # Before any op is defined, since each registers a lowering for every platform here.
 routes.BACKENDS.update(cpu=cpu, cuda=cuda_backend)
+hooks.install_pass = pipeline.install

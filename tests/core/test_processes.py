@@ -42,6 +42,10 @@ def test_the_persistent_cache(tmp_path, processes, devices):
         across("with_the_persistent_cache", tmp_path, processes=processes, devices=devices)
 
 
+def test_donation_survives_the_persistent_cache(tmp_path):
+    across("donating_with_the_persistent_cache", tmp_path, processes=1, devices=2)
+
+
 def test_four_processes_as_two_hosts():
     across("two_hosts", processes=4, hosts=2)
 

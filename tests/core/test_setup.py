@@ -14,7 +14,6 @@ from support import make_mesh, on_each
 import jaxcoll
 from jaxcoll import _native
 from jaxcoll._src.cli import commands
-from jaxcoll._src.core import jax_private
 
 
 def test_demo():
@@ -73,28 +72,6 @@ def test_a_bad_setting_is_named(capsys, monkeypatch, name, value):
     assert name in capsys.readouterr().err
 
 
-def test_jax_announces_the_start_and_end_of_each_compilation():
-    events = []
-
-    def on_start(event, value, **_):
-        events.append(("start", event))
-
-    def on_end(event, seconds, **_):
-        events.append(("end", event))
-
-    jax.monitoring.register_scalar_listener(on_start)
-    jax.monitoring.register_event_duration_secs_listener(on_end)
-    try:
-        jax.jit(lambda x: x + 1).lower(1.0).compile()
-    finally:
-        jax.monitoring.unregister_scalar_listener(on_start)
-        jax.monitoring.unregister_event_duration_listener(on_end)
-    assert [edge for edge, event in events if event == jax_private.COMPILE_EVENT] == [
-        "start",
-        "end",
-    ]
-
-
 def test_a_group_over_the_limit_is_refused_or_goes_to_lax():
     code = """if True:
         import os, jax, jaxcoll, numpy as np, pytest
@@ -111,5 +88,5 @@ def test_a_group_over_the_limit_is_refused_or_goes_to_lax():
 
 def test_the_stub_lists_what_the_extension_has():
     stub = Path(jaxcoll.__file__).with_name("_native.pyi").read_text()
-    declared = set(re.findall(r"^(?:def )?(\w+)[(:]", stub, re.MULTILINE))
+    declared = set(re.findall(r"^(?:def |class )?(\w+)[(:]", stub, re.MULTILINE))
     assert declared == {name for name in dir(_native) if not name.startswith("_")}

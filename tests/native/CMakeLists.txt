@@ -17,7 +17,7 @@ add_twin(amxint8 amx 4)
 add_test(NAME kernels COMMAND kernels_test)
 
 target_compile_definitions(jaxcoll_core PRIVATE JAXCOLL_JITTER)
-add_executable(runtime_test runtime_test.cc runtime_harness.cc)
+add_executable(runtime_test runtime_test.cc runtime_harness.cc launches_test.cc)
 target_link_libraries(runtime_test PRIVATE jaxcoll_core)
 add_test(NAME threads COMMAND runtime_test threads)
 add_test(NAME processes COMMAND runtime_test processes)

@@ -14,6 +14,7 @@
 
 #include "cpu/ops/ops.h"
 #include "cpu/runtime/buffers.h"
+#include "cpu/runtime/ends.h"
 #include "cpu/runtime/engine.h"
 
 // Mostly nothing, often a moment, and now and then long enough for the peers to park.
@@ -49,8 +50,12 @@ void expect(bool condition, const std::string& what) {
 }
 
 Outcome Rank::start(int site, const Request& request) const {
-  auto call = std::make_unique<Call>(*sites[site], index, index, launch, 0);
-  call->start([&](Call& started) { return run_request(started, request); });
+  return start(site, [&](Call& started) { return run_request(started, request); });
+}
+
+Outcome Rank::start(int site, const std::function<Task(Call&)>& op) const {
+  auto call = std::make_unique<Call>(*sites[site], index, index, run_of_xla, 0);
+  call->start(op);
   const auto promise = std::make_shared<std::promise<std::optional<std::string>>>();
   Outcome outcome = promise->get_future();
   if (call->is_done()) {
@@ -69,6 +74,7 @@ void Rank::run(int site, const Request& request) const {
 // What jax.distributed's store does for real jobs.
 struct Job::Board {
   pthread_barrier_t barrier;
+  std::atomic<int> tally;
   std::array<int, kMaxDevices> pids;
   std::array<int, kMaxDevices> fds;
   std::array<uint64_t, kMaxDevices> nonces;
@@ -111,10 +117,18 @@ Job::Job(int processes, int devices_each)
     meet();
   }
   const std::vector<int> all = count_from(0, processes * devices_each);
-  for (int site = 0; site < kSites; ++site) {
-    const Placement placement{"op", "", 0, all, std::vector<int>(all.size()), all};
-    sites_.push_back(std::make_unique<Site>(placement));
+  const Placement placement{"op", "", all, std::vector<int>(all.size()), all};
+  // Processes agree on the signature and the calls' numbers, and on nothing else.
+  Marks marks{1, mix(1, process_), 0};
+  Added added;
+  for (const int id : all) added.owners.push_back(id / devices_each);
+  if (process_ == 0) ends_ = std::make_unique<Site>(placement, marks, added);
+  sites_.resize(kSites);
+  for (int made = 0; made < kSites; ++made) {
+    marks.call = process_ == 0 ? made : kSites - 1 - made;
+    sites_[marks.call] = std::make_unique<Site>(placement, marks);
   }
+  if (process_ != 0) ends_ = std::make_unique<Site>(placement, marks, added);
 }
 
 Job::~Job() {
@@ -128,11 +142,20 @@ Job::~Job() {
 
 void Job::meet() { pthread_barrier_wait(&board_->barrier); }
 
+std::atomic<int>& Job::tally() { return board_->tally; }
+
 void Job::launch(const std::function<void(const Rank&)>& program) {
   ++launches_;
+  // In one process, each run id also comes twice in a row.
+  const Run run{process_ == 0 ? static_cast<int64_t>(mix(0, launches_)) : launches_ / 2};
   std::vector<std::jthread> devices;
   for (const int index : count_from(process_ * devices_each_, devices_each_)) {
-    devices.emplace_back(program, Rank{index, processes_ * devices_each_, launches_, sites_});
+    devices.emplace_back([&, index] {
+      const Group& group = ends_->group(index, false);
+      const std::shared_ptr<Launch> launch = begin_launch(group, run);
+      program(Rank{index, processes_ * devices_each_, launches_, run, sites_});
+      if (!launch->failure_of(index)) end_launch(*ends_, group, run);
+    });
   }
 }
 

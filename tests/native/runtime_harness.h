@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cpu/runtime/site.h"
+#include "cpu/runtime/call.h"
 #include "protocol/requests.h"
 
 namespace jaxcoll::test {
@@ -17,14 +17,19 @@ using Outcome = std::future<std::optional<std::string>>;
 // Ends the test, showing `what`, unless the condition holds.
 void expect(bool condition, const std::string& what);
 
+// The unit tests of class Launches.
+void test_launches();
+
 // One device, within one launch.
 struct Rank {
   int index;
   int ranks;
-  int64_t launch;
+  int64_t launch;  // counts alike in all processes
+  Run run_of_xla;  // does not
   std::vector<std::unique_ptr<Site>>& sites;
 
   Outcome start(int site, const Request& request) const;
+  Outcome start(int site, const std::function<Task(Call&)>& op) const;
   // Waits for the op, which must succeed.
   void run(int site, const Request& request) const;
 };
@@ -44,6 +49,8 @@ class Job {
   int32_t make_buffer(size_t bytes);
   // Returns once all processes have got here.
   void meet();
+  // A number that all processes share.
+  std::atomic<int>& tally();
 
  private:
   struct Board;
@@ -56,6 +63,7 @@ class Job {
   int32_t buffers_ = 0;
   std::vector<int> children_;
   std::vector<std::unique_ptr<Site>> sites_;
+  std::unique_ptr<Site> ends_;
 };
 
 }  // namespace jaxcoll::test

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "cpu/runtime/cgroups.h"
+#include "cpu/runtime/gate.h"
 #include "runtime_harness.h"
 
 namespace jaxcoll::test {
@@ -160,6 +161,33 @@ void racing_a_timeout(const Rank& rank) {
          error.value_or("an op that beat the timeout"));
 }
 
+// Ranks reach a gate around the time that others give up. Returns whether this one has passed.
+bool racing_at_a_gate(const Rank& rank) {
+  std::minstd_rand random(rank.launch * 31 + rank.index);
+  random.discard(3);
+  std::this_thread::sleep_for(std::chrono::microseconds(random() % 15000));
+  return !rank.start(12, pass_gate).get();
+}
+
+// Every other launch fails on one rank, while the others may be anywhere in their sends and recvs.
+void sending_beside_a_failure(const Rank& rank) {
+  const bool fails = rank.launch % 2 == 0;
+  const int32_t next = (rank.index + 1) % rank.ranks;
+  const bool is_faulty = fails && rank.index == rank.launch / 2 % rank.ranks;
+  const int32_t previous = is_faulty ? -1 : (rank.index + rank.ranks - 1) % rank.ranks;
+  const std::array<int64_t, 1> dims{rank.launch % 3 == 0 ? 20000 : 4};
+  const auto salt = static_cast<int>(rank.launch);
+  const int32_t tag = 0;
+  int32_t token = 0;
+  Ints sent = elements(rank.index, dims[0], salt), got(dims[0]);
+  rank.run(7, Send{{{bytes_of(sent), DType::kS32, "int32", 4, dims}, &next, &tag, &token}});
+  const Recv recv{{{bytes_of(got), DType::kS32, "int32", 4, dims}, &previous, &tag, &token}};
+  auto error = rank.start(8, recv).get();
+  expect(error || got == elements(previous, dims[0], salt), "a message of another launch");
+  if (!error) error = rank.start(13, Collective(rank, 1).request).get();
+  expect(error.has_value() == fails, error.value_or("a launch with a fault"));
+}
+
 void one_rank_fails(const Rank& rank) {
   const Collective op(rank, 1);
   const std::array<int32_t, 1> wrong{1};
@@ -236,6 +264,7 @@ void run_all(int processes, int devices_each) {
       job.launch(a_rank_fails_once_it_has_met_the_others);
       job.meet();
     }
+    for (int round = 0; round < 40; ++round) job.launch(sending_beside_a_failure);
     const int32_t buffer = job.make_buffer(1024);
     job.launch([buffer](const Rank& rank) { ring(rank, buffer); });
     job.meet();
@@ -243,6 +272,9 @@ void run_all(int processes, int devices_each) {
     for (int round = 0; round < 25; ++round) {
       job.launch(racing_a_timeout);
       job.meet();
+      job.launch([&](const Rank& rank) { job.tally() += racing_at_a_gate(rank) ? 1 : 0; });
+      job.meet();
+      expect(job.tally() % (processes * devices_each) == 0, "a gate that only some have passed");
     }
   }
 }
@@ -256,6 +288,7 @@ int main(int argc, char** argv) {
     run_all(2, 2);
   } else {
     jaxcoll::test::container_limits();
+    jaxcoll::test::test_launches();
     for (const int devices : {2, 3, 8}) run_all(1, devices);
   }
   std::puts("runtime: all passed");

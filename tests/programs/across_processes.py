@@ -174,11 +174,12 @@ def as_an_ordinary_user_in_a_container():
     one_sided(mesh, "x")
 
 
-def staging_is_bounded():
-    def shared_bytes():
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if "RssShmem" in line) * 1024
+def shared_bytes():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if "RssShmem" in line) * 1024
 
+
+def staging_is_bounded():
     jaxcoll.initialize()
     mesh = make_mesh(2)
     leaves = [
@@ -235,6 +236,18 @@ def with_the_persistent_cache(folder):
     assert any(hits) == (was_warm and jax.process_index() == 0)
     local = jax.vmap(random_program(7, lax, with_lax=False), axis_name="x")
     check(result, jax.jit(local)(random_input(7, mesh.size)))
+
+
+def donating_with_the_persistent_cache(folder):
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    mesh = make_mesh(2)
+    for _ in range(2):
+        step = on_each(lambda x: x.at[0].set(jaxcoll.psum(x[1], "x")), mesh, jit=False)
+        x = jnp.negative(spread(distinct(2, 2), mesh))
+        check(jax.jit(step, donate_argnums=0)(x), np.array([[-6, -2], [-6, -4]]))
+        assert x.is_deleted()
+        jax.clear_caches()
 
 
 def two_hosts():

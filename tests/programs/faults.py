@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from programs.across_processes import check, spread
+from programs.across_processes import check, shared_bytes, spread
 from support import distinct, fails_at_run_time, make_mesh, on_each
 
 import jaxcoll
@@ -322,3 +322,32 @@ def on_cloned_machines():
     mapped, x = on_each(lambda x: jaxcoll.psum(x, "x"), mesh), spread(distinct(2), mesh)
     assert "jaxcoll" not in mapped.lower(x).as_text()
     check(mapped(x), np.full(2, 3))
+
+
+def bursts_of_messages():
+    def burst(x, count):
+        """Rank 0 sends all of its messages, of 16 MiB each, before rank 1 takes any."""
+        rank, message = lax.axis_index("x"), jnp.full(2**22, x)
+        token = lax.fori_loop(
+            0,
+            count * (1 - rank),
+            lambda _, t: jaxcoll.send(t, message, 1, "x"),
+            jaxcoll.create_token(),
+        )
+
+        def take(_, state):
+            token, y = jaxcoll.recv(state[0], message, 0, "x")
+            return token, state[1] + y[-1]
+
+        return lax.fori_loop(0, count * rank, take, (jaxcoll.pmax(token, "x"), x * 0))[1]
+
+    mapped, x = on_each(burst, make_mesh(2), check_vma=False), np.ones(2, np.float32)
+    set_timeout(3)
+    with fails_at_run_time("timed out"):
+        mapped(x, np.full(2, 70)).block_until_ready()
+    set_timeout(100)
+    check(mapped(2 * x, np.full(2, 20)), np.array([0, 40]))
+    deadline = time.monotonic() + 20
+    while shared_bytes() > (128 + 16) * 2**20:
+        assert time.monotonic() < deadline, shared_bytes()
+        time.sleep(0.05)

@@ -1,6 +1,11 @@
 // The CPU back end: starts an op, and hands it to the runtime if it has to wait.
+#include <Python.h>
+
 #include "cpu/ops/ops.h"
+#include "cpu/runtime/callbacks.h"
+#include "cpu/runtime/ends.h"
 #include "cpu/runtime/engine.h"
+#include "cpu/runtime/gate.h"
 #include "cpu/runtime/workers.h"
 #include "handlers/entry.h"
 
@@ -8,8 +13,9 @@ namespace jaxcoll {
 namespace {
 
 struct CpuInstance : Instance {
-  explicit CpuInstance(Attributes attributes)
-      : site(std::move(attributes.placement)), params(std::move(attributes.params)) {}
+  CpuInstance(Attributes attributes, std::optional<Added> added)
+      : site(std::move(attributes.placement), attributes.marks, std::move(added)),
+        params(std::move(attributes.params)) {}
 
   Site site;
   std::vector<int64_t> params;
@@ -18,7 +24,6 @@ struct CpuInstance : Instance {
 
 // A call without a group waits for nobody, and is no part of a launch's bookkeeping.
 XLA_FFI_Error* execute_alone(const Target& target, const Frame& frame, CpuInstance& instance) {
-  if (World::is_forked()) World::get();  // throws
   if (instance.cores_alone == 0) {
     instance.cores_alone = cores_for_each_of(frame.integer("launch_devices", 1));
   }
@@ -30,29 +35,104 @@ XLA_FFI_Error* execute_alone(const Target& target, const Frame& frame, CpuInstan
   return nullptr;
 }
 
-}  // namespace
-
-std::unique_ptr<Instance> instantiate(Attributes attributes) {
-  return std::make_unique<CpuInstance>(std::move(attributes));
+CpuInstance& instance_of(const Frame& frame) {
+  World::get();  // throws in a forked child
+  return static_cast<CpuInstance&>(frame.instance());
 }
 
-XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
-  World::get();  // throws in a forked child
-  auto& instance = static_cast<CpuInstance&>(frame.instance());
-  if (instance.site.placement().devices.empty()) return execute_alone(target, frame, instance);
-  auto call = std::make_unique<Call>(instance.site, frame.device_ordinal(), *frame.position(),
-                                     frame.run_id(), frame.hash_shapes());
-  const auto op = [&](Call& started) {
-    return run_request(started, decode(target, frame, instance.params, started.group.size()));
-  };
-  call->start(std::ref(op));
+Run run_of(const Frame& frame) {
+  // XLA's own threads have no state in Python. Asking needs no lock.
+  const bool is_caller = PyGILState_GetThisThreadState() != nullptr;
+  return {frame.run_id(), is_caller ? std::this_thread::get_id() : std::thread::id{}};
+}
+
+XLA_FFI_Error* finish_or_park(std::unique_ptr<Call> call, const Frame& frame) {
   if (call->is_done()) {
     const std::optional<std::string>& error = call->error();
     return error ? frame.error(*error) : nullptr;
   }
-  if (call->watch().is_collective()) call->operands = frame.describe_arguments();
   park(std::move(call), frame.defer());
   return nullptr;
+}
+
+const Group& group_at(Site& site, const Frame& frame) {
+  return site.group(site.placement().locate(frame.device_ordinal(), -1), false);
+}
+
+XLA_FFI_Error* begin(Site& site, const Frame& frame) {
+  begin_launch(group_at(site, frame), run_of(frame));
+  return nullptr;
+}
+
+XLA_FFI_Error* end(Site& site, const Frame& frame) {
+  end_launch(site, group_at(site, frame), run_of(frame));
+  return nullptr;
+}
+
+XLA_FFI_Error* gate(Site& site, const Frame& frame) {
+  auto call = std::make_unique<Call>(site, frame.device_ordinal(), -1, run_of(frame), 0);
+  call->start(pass_gate);
+  return finish_or_park(std::move(call), frame);
+}
+
+XLA_FFI_Error* gate_end(Site& site, const Frame& frame) {
+  const Group& group = group_at(site, frame);
+  end_gate(*find_launch(site, group, run_of(frame)), group.self().id);
+  return nullptr;
+}
+
+XLA_FFI_Error* callback(Site& site, const Frame& frame) {
+  const Group& group = group_at(site, frame);
+  leave_caller({find_launch(site, group, run_of(frame)), group.self().id});
+  return nullptr;
+}
+
+template <XLA_FFI_Error* (*kRun)(Site&, const Frame&)>
+XLA_FFI_Error* handle_added(XLA_FFI_CallFrame* raw) {
+  const Frame frame(raw);
+  const auto make = [&](Attributes attributes) {
+    const std::span<const int64_t> owners = frame.integers("owners");
+    const Added added{{owners.begin(), owners.end()}, frame.integer("may_stop") != 0};
+    return std::make_unique<CpuInstance>(std::move(attributes), added);
+  };
+  return handle(frame, make,
+                [](const Frame& running) { return kRun(instance_of(running).site, running); });
+}
+
+// Only its operands' aliases matter: see jaxcoll/_src/rewrite/donation.py.
+XLA_FFI_Error* handle_tie(XLA_FFI_CallFrame* raw) {
+  const Frame frame(raw);
+  if (!frame.answer_metadata() && raw->stage == XLA_FFI_ExecutionStage_INSTANTIATE) {
+    frame.set_instance(std::make_unique<Instance>());
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<Instance> instantiate(Attributes attributes) {
+  return std::make_unique<CpuInstance>(std::move(attributes), std::nullopt);
+}
+
+XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
+  CpuInstance& instance = instance_of(frame);
+  if (instance.site.placement().devices.empty()) return execute_alone(target, frame, instance);
+  auto call = std::make_unique<Call>(instance.site, frame.device_ordinal(), *frame.position(),
+                                     run_of(frame), frame.hash_shapes());
+  const auto op = [&](Call& started) {
+    return run_request(started, decode(target, frame, instance.params, started.group.size()));
+  };
+  call->start(std::ref(op));
+  if (!call->is_done() && call->watch().is_collective())
+    call->operands = frame.describe_arguments();
+  return finish_or_park(std::move(call), frame);
+}
+
+Handlers pass_handlers() {
+  return {
+      {"jaxcoll_begin", handle_added<begin>},       {"jaxcoll_end", handle_added<end>},
+      {"jaxcoll_gate", handle_added<gate>},         {"jaxcoll_gate_end", handle_added<gate_end>},
+      {"jaxcoll_callback", handle_added<callback>}, {"jaxcoll_tie", handle_tie}};
 }
 
 }  // namespace jaxcoll

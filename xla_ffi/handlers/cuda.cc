@@ -87,7 +87,8 @@ XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
   }
   call.position = frame.position();
   call.launch = mix(mix_all(0, placement.devices), frame.run_id()) | 1;
-  call.identity = mix_all(mix(placement.site, frame.hash_shapes()), std::span(call.seats));
+  call.identity =
+      mix_all(mix(instance.attributes.marks.call, frame.hash_shapes()), std::span(call.seats));
   call.timeout = static_cast<int64_t>(std::min(gpu::options.timeout.load(), kLongestTimeout) * 1e9);
   device.run(stream, call, std::ref(work), std::ref(poison));
   return nullptr;

@@ -3,27 +3,19 @@
 namespace jaxcoll {
 namespace {
 
-XLA_FFI_Error* handle(const Target& target, const Frame& frame) {
-  try {
-    if (frame.answer_metadata()) return nullptr;
-    if (frame.raw()->stage != XLA_FFI_ExecutionStage_INSTANTIATE) return execute(target, frame);
-    frame.set_instance(instantiate(frame.attributes()));
-    return nullptr;
-  } catch (const std::exception& error) {
-    return frame.error(cat("jaxcoll: ", error.what()));
-  }
+template <size_t kIndex>
+XLA_FFI_Error* handle_op(XLA_FFI_CallFrame* raw) {
+  return handle(Frame(raw), instantiate,
+                [](const Frame& frame) { return execute(kTargets[kIndex], frame); });
 }
 
 template <size_t... kIndex>
-std::vector<std::pair<const char*, XLA_FFI_Handler*>> list(std::index_sequence<kIndex...>) {
-  return {{kTargets[kIndex].name,
-           +[](XLA_FFI_CallFrame* frame) { return handle(kTargets[kIndex], Frame(frame)); }}...};
+Handlers list(std::index_sequence<kIndex...>) {
+  return {{kTargets[kIndex].name, handle_op<kIndex>}...};
 }
 
 }  // namespace
 
-std::vector<std::pair<const char*, XLA_FFI_Handler*>> handlers() {
-  return list(std::make_index_sequence<kTargetCount>());
-}
+Handlers handlers() { return list(std::make_index_sequence<kTargetCount>()); }
 
 }  // namespace jaxcoll

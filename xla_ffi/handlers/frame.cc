@@ -113,17 +113,18 @@ bool Frame::answer_metadata() const {
 
 Attributes Frame::attributes() const {
   const XLA_FFI_Attrs& attrs = frame_->attrs;
+  const auto mark = [&](std::string_view name) { return static_cast<uint64_t>(integer(name)); };
   Attributes read{
-      {text_attribute(attrs, "name"), text_attribute(attrs, "detail"), 0,
+      {text_attribute(attrs, "name"), text_attribute(attrs, "detail"),
        list_attribute<int32_t>(attrs, "devices"), list_attribute<int32_t>(attrs, "group_of"),
        list_attribute<int32_t>(attrs, "rank_of")},
-      list_attribute<int64_t>(attrs, "params")};
-  Placement& placement = read.placement;
+      list_attribute<int64_t>(attrs, "params"),
+      {mark("signature"), mark("digest"), mark("call")}};
+  const Placement& placement = read.placement;
   if (placement.group_of.size() != placement.devices.size() ||
       placement.rank_of.size() != placement.devices.size()) {
     throw Error("the custom call's groups do not fit its devices");
   }
-  placement.site = mix_all(mix_all(0, text_attribute(attrs, "site")), read.params);
   return read;
 }
 

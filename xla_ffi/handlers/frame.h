@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "protocol/identity.h"
 #include "protocol/placement.h"
 #include "protocol/requests.h"
 #include "xla/ffi/api/c_api.h"
@@ -18,6 +19,7 @@ namespace jaxcoll {
 struct Attributes {
   Placement placement;
   std::vector<int64_t> params;  // their meaning is the target's
+  Marks marks;
 };
 
 // What a back end keeps for each compiled call.

@@ -13,7 +13,6 @@ namespace jaxcoll {
 struct Placement {
   std::string name;    // the public function, for messages
   std::string detail;  // its static arguments, for messages
-  uint64_t site = 0;   // equal for calls that look alike, in every process
   // By position in the mesh, row-major:
   std::vector<int32_t> devices;  // jax.Device.id
   std::vector<int32_t> group_of;

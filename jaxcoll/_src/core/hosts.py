@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.extend.backend
 import numpy as np
 
 from jaxcoll import _native
-from jaxcoll._src.core import agreement, jax_private, settings
+from jaxcoll._src.core import agreement, hooks, jax_private, settings
 
 FORKED = "this process is a fork of one that uses jaxcoll. Start it afresh instead"
 
@@ -28,12 +29,12 @@ def initialize() -> None:
     settings.load()
     if _hosts or jax_private.key_value_store() is None or jax.process_count() == 1:
         return
+    hooks.install_pass()  # also for programs that jax.export has stored
     everyone = range(jax.process_count())
     me = jax.process_index()
 
     def introduce() -> dict[str, Any]:
-        devices = [device.id for device in jax.local_devices() if device.platform == "cpu"]
-        address = _native.publish(me, devices)
+        address = _native.publish(me, [device.id for device in _cpus()])
         return {"host": _host_identity(), "protocol": _native.PROTOCOL_VERSION, "address": address}
 
     cards = exchange("initialize", everyone, introduce)
@@ -55,6 +56,12 @@ def initialize() -> None:
     _hosts.update(exchange("initialize", everyone, connect))
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # so as to run before jax.distributed waits for the other processes
+
+
+def _cpus() -> list[Any]:
+    """This process's, also where they are not the default devices."""
+    has_cpu = "cpu" in jax.extend.backend.backends()
+    return jax.local_devices(backend="cpu") if has_cpu else []
 
 
 def _host_identity() -> str:
@@ -113,9 +120,9 @@ def exchange(
     return {process: reply["value"] for process, reply in replies.items()}
 
 
-def _finish_launches() -> None:
+def _finish_launches(devices: list[Any]) -> None:
     """A device runs its launches in order, so one more on each ends after all the others."""
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), "local")
+    mesh = jax.sharding.Mesh(np.array(devices), "local")
     sharding = jax.NamedSharding(mesh, jax.P("local"))
     with jax.set_mesh(mesh):
         # Long enough not to be run inline, ahead of the queue.
@@ -132,6 +139,7 @@ def _at_exit() -> None:
         # Dispatch is asynchronous, and a peer may want a result that this process never looked at.
         _native.begin_exit()
         with contextlib.suppress(jax.errors.JaxRuntimeError, KeyboardInterrupt):
-            _finish_launches()
+            for devices in filter(None, {tuple(jax.local_devices()), tuple(_cpus())}):
+                _finish_launches(list(devices))
     words = f"raised {type(error).__name__}: {error}" if error else "has exited"
     _native.end_exit(words.encode("ascii", "backslashreplace").decode())

@@ -6,6 +6,7 @@ Each is looked up when it is needed, so one that a later JAX lacks fails only wh
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
@@ -17,9 +18,6 @@ from jax.extend.core import Effect, Primitive
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 NEWEST_TESTED = "0.12.2"
-
-# Brackets each compilation, and each load from the persistent cache, in jax.monitoring.
-COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 # The attribute of a custom call that holds what jax.ffi passes to the handler.
 FFI_ATTRIBUTES = "mhlo.backend_config"
@@ -109,11 +107,6 @@ def device_count(ctx: Any) -> int:
 
 
 @_needed_for("the native handlers")
-def program_name(ctx: Any) -> str:
-    return str(ctx.module_context.module.operation.attributes["sym_name"])
-
-
-@_needed_for("the native handlers")
 def depends_on_devices(primitive: Primitive) -> None:
     """Keeps JAX from reusing a lowering for a mesh of other devices."""
     _private("dispatch").prim_requires_devices_during_lowering.add(primitive)
@@ -125,6 +118,44 @@ def add_to_cache_key(text: Callable[[], str]) -> None:
     keys = _private("cache_key")
     before = keys.custom_hook
     keys.custom_hook = lambda: before() + text()
+
+
+@_needed_for("the compiler pass")
+def intercept_compiling_for_cpu(
+    wrap_callback: Callable[[Any], Any], replace: Callable[[Any, Callable[[bytes], Any]], Any]
+) -> None:
+    """`replace` gets each executable, and a function that loads a stored one in its place."""
+    compiler = _private("compiler")
+    compile = compiler.backend_compile_and_load
+    signature = inspect.signature(compile)
+    names = "backend", "executable_devices", "options", "host_callbacks"
+    signature.bind_partial(**dict.fromkeys(names))  # raises if one is missing
+
+    @functools.wraps(compile)
+    def intercepted(*arguments: Any, **keywords: Any) -> Any:
+        given = signature.bind(*arguments, **keywords).arguments
+        backend, devices, options, callbacks = (given[name] for name in names)
+        if backend.platform != "cpu":
+            return compile(**given)
+        callbacks = [wrap_callback(c) if callable(c) else c for c in callbacks]
+        return replace(
+            compile(**{**given, "host_callbacks": callbacks}),
+            lambda stored: backend.deserialize_executable(stored, devices, options, callbacks),
+        )
+
+    compiler.backend_compile_and_load = intercepted
+
+
+@_needed_for("the compiler pass")
+def intercept_storing(edit: Callable[[bytes], bytes]) -> None:
+    """For JAX 0.10. `edit` gets the bytes of each executable that is stored."""
+    types = _private("lib").xla_client
+    for owner, name in (
+        (types.LoadedExecutable, "serialize"),
+        (types.Client, "serialize_executable"),
+    ):
+        store = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, store=store: edit(store(*arguments)))
 
 
 def run_eagerly(primitive: Primitive) -> None:

@@ -5,7 +5,6 @@ Both are ordinary JAX functions of the primitive's operands and parameters. The 
 """
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -121,15 +120,9 @@ def _custom_call_lowering(
     aliases: Sequence[tuple[int, int]],
     named: Sequence[tuple[str, Attribute]],
 ) -> Any:
-    # The program's name keeps concurrent compilations from disturbing each other's numbering.
-    program = jax_private.program_name(ctx)
-    avals: Any = (*ctx.avals_in, *ctx.avals_out)
-    types = [(aval.shape, aval.dtype.name) for aval in avals]
-    site = f"{program} {target} {call.group.op} {detail} {types}{named or ''}"
     attributes = {
         "name": ir.StringAttr.get(call.group.op),
         "detail": ir.StringAttr.get(detail),
-        "site": ir.StringAttr.get(hashlib.sha256(site.encode()).hexdigest()[:16]),
         "devices": _int64s(call.placement.devices),
         "group_of": _int64s(call.placement.group_of),
         "rank_of": _int64s(call.placement.rank_of),

@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcoll._src.collectives import reduce
-from jaxcoll._src.core import hosts, settings, tracing
+from jaxcoll._src.core import hooks, hosts, settings, tracing
 from jaxcoll._src.export import bodies, container
 from jaxcoll._src.memory.buffers import SymmetricBuffer
 
@@ -59,6 +59,7 @@ class Program:
     def __init__(self, description: _Description, modules: Sequence[Exported], mesh: Mesh) -> None:
         self._description, self._modules, self._mesh = description, modules, mesh
         self._in_tree, self._out_tree = _trees(modules[0])
+        hooks.install_pass()
         run = jax.custom_vjp(self._forward)
         run.defvjp(lambda leaves: (self._forward(leaves), leaves), self._backward)
         self._run = jax.jit(run)

@@ -20,6 +20,7 @@ _MAX_BYTES = 2**60
 
 _creating = threading.Lock()
 _next_id = 1
+_live: dict[int, "_Kind"] = {}  # by id
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ class SymmetricBuffer:
             return  # the buffer is the parent's
         error = self._finish_launches("free")
         devices = [device.id for device in self._kind.mesh.local_devices]
-        self._kind.memory.free_buffer(self._buffer_id("free"), devices)
+        buffer_id = self._buffer_id("free")
+        self._kind.memory.free_buffer(buffer_id, devices)
+        _live.pop(buffer_id, None)
         if error:
             raise error
 
@@ -202,7 +205,17 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
         _next_id = buffer_id + 1
     blocks = {device: at for reply in replies.values() for device, at in reply["blocks"]}
     kind.memory.register_buffer(buffer_id, kind.nbytes, ids, blocks)
+    _live[buffer_id] = kind
+    return _first_handle(buffer_id, kind)
+
+
+def live_buffers() -> list[SymmetricBuffer]:
+    """A new handle to each buffer that this process has not freed, oldest first."""
+    return [_first_handle(buffer_id, kind) for buffer_id, kind in list(_live.items())]
+
+
+def _first_handle(buffer_id: int, kind: _Kind) -> SymmetricBuffer:
     row = np.array([[buffer_id, 0]], np.int32)
-    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    handle = jax.make_array_from_callback((mesh.size, 2), sharding, lambda _: row)
+    sharding = NamedSharding(kind.mesh, PartitionSpec(kind.mesh.axis_names))
+    handle = jax.make_array_from_callback((kind.mesh.size, 2), sharding, lambda _: row)
     return SymmetricBuffer(kind, handle, buffer_id)

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable
 
+import jax
 from jax.extend import xla
 
 from jaxcoll._src.core import jax_private
-from jaxcoll._src.rewrite import schema
+from jaxcoll._src.rewrite import brackets, callbacks, donation, hlo, identity, schema
 from jaxcoll._version import __version__
 
 # Edits a module in place, and says whether it has changed it. If it raises, the compilation fails.
@@ -24,6 +25,8 @@ def install() -> None:
         if not _is_installed:
             # A hit in the persistent cache skips the pass, so the key has to say what it would do.
             jax_private.add_to_cache_key(lambda: f"jaxcoll {__version__} {list(_steps)}")
+            jax_private.intercept_compiling_for_cpu(callbacks.reporting, donation.restore)
+            donation.install()
             xla.register_hlo_module_transformation(_run, name="jaxcoll", platforms="cpu")
             _is_installed = True
 
@@ -47,8 +50,16 @@ def remove_step(name: str) -> None:
 
 def _run(serialized: bytes) -> bytes | None:
     steps = list(_steps.values())
-    if not steps:
+    if not steps and b"jaxcoll_" not in serialized:
         return None
     module = schema.Module.FromString(serialized)
     changes = [step(module) for step in steps]
-    return module.SerializeToString() if any(changes) else None
+    if has_calls := any(identity.find_calls(module)):
+        brackets.add(module)
+        identity.mark_calls(module)
+        if not set(hlo.devices_of(module)) <= {d.id for d in jax.local_devices(backend="cpu")}:
+            identity.schedule_alike(module)
+    if not (has_calls or any(changes)):
+        return None
+    donation.keep(module)
+    return module.SerializeToString()

@@ -13,6 +13,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "name": (1, "string"),
         "computations": (3, ["Computation"]),
         "entry_computation_id": (6, "int64"),
+        "input_output_alias": (8, "Aliases"),
         "device_assignment": (15, "DeviceAssignment"),
         "stack_frame_index": (17, "StackFrameIndex"),
         "payloads": (22, ["bytes"]),
@@ -41,6 +42,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "backend_config": (43, "bytes"),
         "replica_groups": (49, ["ReplicaGroup"]),
         "custom_call_has_side_effect": (65, "bool"),
+        "output_operand_aliasing": (74, ["OperandAlias"]),
         "custom_call_api_version": (77, "int32"),
         "collective_device_list": (87, "ListedGroups"),
         "iota_collective_device_list": (92, "IotaGroups"),
@@ -53,12 +55,15 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "tuple_shapes": (4, ["Shape"]),
         "layout": (5, "Layout"),
     },
-    "Layout": {"minor_to_major": (1, ["int64"])},
+    "Layout": {"minor_to_major": (1, ["int64"]), "tail_padding": (16, "int64")},
     "ProgramShape": {
         "parameters": (1, ["Shape"]),
         "result": (2, "Shape"),
         "parameter_names": (3, ["string"]),
     },
+    "Aliases": {"entries": (1, ["Alias"])},
+    "Alias": {"output_shape_index": (1, ["int64"]), "parameter_number": (2, "int64")},
+    "OperandAlias": {"output_shape_index": (1, ["int64"]), "operand_index": (2, "int64")},
     "Payload": {"value": (1, "bytes"), "id": (2, "int64")},
     "Metadata": {"stack_frame_id": (15, "int32")},
     "StackFrameIndex": {
@@ -87,6 +92,21 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "IotaTransform": {"reshape_dims": (1, ["int64"]), "transpose_perm": (2, ["int64"])},
     "AxisRef": {"mesh_axis_index": (1, "int64"), "sub_axis_info": (2, "SubAxis")},
     "SubAxis": {"pre_size": (1, "int64"), "size": (2, "int64")},
+    # A compiled program, as JAX 0.10 stores it.
+    "Executable": {"compiled": (1, "Compiled")},
+    "Compiled": {
+        "program": (1, "Configured"),
+        "buffers": (2, "Buffers"),
+        "symbols": (7, ["bytes"]),
+        "object_files": (8, ["bytes"]),
+    },
+    "Configured": {"module": (1, "Module")},
+    "Buffers": {"allocations": (3, ["Allocation"])},
+    "Allocation": {
+        "is_parameter": (5, "bool"),
+        "parameter_number": (6, "int64"),
+        "is_donated": (13, "bool"),
+    },
 }
 
 
@@ -113,6 +133,7 @@ Module: Any = _CLASSES["Module"]
 Computation: Any = _CLASSES["Computation"]
 Instruction: Any = _CLASSES["Instruction"]
 Shape: Any = _CLASSES["Shape"]
+Executable: Any = _CLASSES["Executable"]
 
 # Values of XLA's enums.
 S32, TUPLE, TOKEN = 4, 13, 17

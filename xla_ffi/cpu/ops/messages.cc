@@ -3,7 +3,7 @@
 
 #include "cpu/ops/ops.h"
 #include "cpu/runtime/device_state.h"
-#include "cpu/runtime/failures.h"
+#include "cpu/runtime/notices.h"
 #include "protocol/faults.h"
 
 namespace jaxcoll {
@@ -14,7 +14,10 @@ class RoomWatch : public Watch {
   RoomWatch(Mailroom& mail, size_t bytes, int receiver)
       : mail_(mail), bytes_(bytes), receiver_(receiver) {}
 
-  bool ready() override { return reserved_ = reserved_ || mail_.try_reserve(bytes_); }
+  bool ready() override {
+    collect_notices();  // a receiver's failure frees what was sent to it
+    return reserved_ = reserved_ || mail_.try_reserve(bytes_);
+  }
   Peer peer(int rank) const override {
     return rank == receiver_ ? Peer::kMissing : Peer::kUnneeded;
   }
@@ -32,16 +35,28 @@ class RoomWatch : public Watch {
 
 class MessageWatch : public Watch {
  public:
-  MessageWatch(const Call& call, int sender, int tag)
-      : self_(call.group.self()), sender_(call.member(sender)), rank_(sender), tag_(tag) {}
+  MessageWatch(const Call& call, int sender, int64_t tag)
+      : launch_(*call.launch),
+        self_(call.group.self()),
+        sender_(call.member(sender)),
+        rank_(sender),
+        tag_(tag) {}
 
   bool ready() override {
+    Mailroom& mail = self_.local->mail;
     while (message == nullptr) {
-      message = self_.local->mail.take(self_, sender_.id, tag_);
-      if (message == nullptr) return false;
-      // It was meant for a launch that failed here. Running that again sends a new one.
-      if (has_failed(self_, message->scope, message->launch)) {
-        Mailroom::acknowledge(*std::exchange(message, nullptr), sender_.process);
+      Message* next = mail.take(self_, sender_.id, tag_);
+      if (next == nullptr) return false;
+      collect_notices();  // whatever the sender said before it sent this
+      // Running a failed launch again sends a new message.
+      const bool is_stale = next->launch != launch_.id && launches().has_failed(next->launch);
+      if (is_stale || !next->begin_reading()) {
+        Mailroom::release(*next, sender_.process);
+      } else if (launch_.failure_of(sender_.id) || launch_.failure_of(self_.id)) {
+        mail.put_back(*next);  // it may be meant for the next launch, and this one is about to fail
+        return false;
+      } else {
+        message = next;
       }
     }
     return true;
@@ -52,10 +67,11 @@ class MessageWatch : public Watch {
   Message* message = nullptr;
 
  private:
+  const Launch& launch_;
   const Device& self_;
   const Device& sender_;
   int rank_;
-  int tag_;
+  int64_t tag_;
 };
 
 }  // namespace
@@ -73,14 +89,8 @@ Task run(Call& call, Send request) {
   RoomWatch watch(mail, bytes, *request.peer);
   co_await call.until(watch);
 
-  Message& message = mail.compose(bytes);
-  message.scope = call.scope;
-  message.launch = call.launch.number;
-  message.sender = call.group.self().id;
-  message.tag = *request.tag;
-  message.type.assign(type);
-  std::copy_n(request.payload.data, bytes, message.payload());
-  mail.post(message, receiver);
+  mail.send(*call.launch, call.group.self(), receiver, *request.tag, type,
+            {request.payload.data, bytes});
   *request.next_token = 0;
 }
 
@@ -100,8 +110,9 @@ Task run(Call& call, Recv request) {
     throw Error("the message from ", call.describe(sender), " with tag ", *request.tag, " is ",
                 theirs, " but `like` is ", type.str());
   }
-  std::copy_n(message.payload(), bytes, request.payload.data);
-  Mailroom::acknowledge(message, call.member(sender).process);
+  const Process& owner = call.member(sender).process;
+  std::copy_n(owner.segment.at(message.payload), bytes, request.payload.data);
+  Mailroom::release(message, owner);
   *request.next_token = 0;
 }
 

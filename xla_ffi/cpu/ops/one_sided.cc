@@ -12,7 +12,7 @@ namespace {
 
 std::shared_ptr<Buffer> use_handle(Call& call, const Access& access) {
   std::shared_ptr<Buffer> buffer = call.group.self().local->buffers.find(access.handle[0]);
-  buffer->advance(mix(call.group.mesh, call.run_id), access);
+  buffer->advance(call.launch->id.hash(), access);
   return buffer;
 }
 

@@ -6,9 +6,10 @@
 
 #include "cpu/runtime/cores.h"
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/ends.h"
 #include "cpu/runtime/engine.h"
-#include "cpu/runtime/failures.h"
-#include "protocol/hash.h"
+#include "cpu/runtime/gate.h"
+#include "cpu/runtime/notices.h"
 
 #ifdef JAXCOLL_JITTER
 // The native tests replace this, to put random delays into the protocols.
@@ -34,16 +35,33 @@ void relax() {
 #endif
 }
 
+class GateWatch : public Watch {
+ public:
+  explicit GateWatch(const std::atomic<int>& open_gates) : open_gates_(open_gates) {}
+
+  bool ready() override { return open_gates_ == 0; }
+  Peer peer(int) const override { return Peer::kUnneeded; }
+  std::string purpose() const override { return "to finish a collective of XLA's"; }
+  bool give_up() override { return false; }
+
+ private:
+  const std::atomic<int>& open_gates_;
+};
+
+Task hold_error(Call& call) {
+  GateWatch watch(call.launch->open_gates(call.group.self().id));
+  const Time start = now();
+  while (must_hold_error(*call.launch, call.group.self().id, start)) co_await call.until(watch);
+}
+
 }  // namespace
 
-Call::Call(Site& compiled, int device, int partition, int64_t run, uint64_t shape_hash)
+Call::Call(Site& compiled, int device, int partition, const Run& run, uint64_t shape_hash)
     : site(compiled),
       placement(compiled.placement()),
-      group(compiled.group(placement.locate(device, partition))),
+      group(compiled.group(placement.locate(device, partition), partition < 0)),
       shapes(shape_hash),
-      run_id(static_cast<uint32_t>(run)),
-      launch(group.self().local->launches.enter(run_id)),
-      scope(partition < 0 ? mix(group.mesh, group.rank) : group.mesh) {}
+      launch(find_launch(compiled, group, run)) {}
 
 bool Call::poll() {
 #ifdef JAXCOLL_JITTER
@@ -77,11 +95,12 @@ bool Call::poll() {
 void Call::start(const std::function<Task(Call&)>& op) {
   try {
     if (is_stopping()) throw Error("the process is exiting");
-    claim_core(group, launch.number);
+    if (const auto failure = launch->failure_of(group.self().id)) fail(*failure);
+    claim_core(group, static_cast<uint32_t>(launch->id.hash() >> 1));
     task_ = op(*this);
   } catch (const std::exception& error) {
     record({error.what()});
-    done_ = true;
+    hold();
     return;
   }
   collect();
@@ -94,7 +113,7 @@ void Call::resume() {
 
 void Call::collect() {
   done_ = task_.await_ready();
-  if (!done_) return;
+  if (!done_ || is_held_) return;
   try {
     task_.await_resume();
   } catch (const std::bad_alloc&) {
@@ -102,7 +121,14 @@ void Call::collect() {
   } catch (const std::exception& error) {
     record({error.what()});
   }
-  if (dispute_ != 0) settle_dispute(group, dispute_);
+  if (error_) hold();
+}
+
+void Call::hold() {
+  is_held_ = true;
+  pending_failure_.reset();
+  task_ = hold_error(*this);
+  done_ = task_.await_ready();
 }
 
 void Call::fail(const Failure& failure) {
@@ -115,9 +141,7 @@ void Call::record(const Failure& failure) {
   const std::string subject = cat(placement.name, " on ", describe(group.rank));
   const std::string cause = failure.is_own ? cat(subject, ": ", failure.cause) : failure.cause;
   error_ = cat("jaxcoll: ", cause, failure.is_own ? "" : cat(" [this stopped ", subject, "]"));
-  dispute_ = failure.dispute;
-  group.self().local->launches.fail(run_id, failure.dispute != 0);
-  log_failure(*this, failure.dispute, cause);
+  launches().fail(*launch, group.self().id, {cause, false, failure.mismatched});
 }
 
 Device& Call::member(int rank) const {
@@ -132,9 +156,10 @@ std::string Call::describe(int rank) const {
   return cat("rank ", rank, device != nullptr ? cat(" (device ", device->id, ")") : "");
 }
 
-std::optional<std::strong_ordering> Call::compare_launch(int rank, uint32_t number) const {
-  if (number == launch.number) return std::strong_ordering::equal;
-  return group.self().local->launches.compare(run_id, group.members[rank]->id, number);
+std::string Call::describe() const {
+  const std::string& detail = placement.detail;
+  return cat(placement.name, "(", operands, detail.empty() || operands.empty() ? "" : ", ", detail,
+             ")");
 }
 
 }  // namespace jaxcoll

@@ -28,23 +28,18 @@ class Watch {
   virtual Peer peer(int rank) const = 0;
   // Completes "timed out waiting for rank 1 ...".
   virtual std::string purpose() const = 0;
+  // Called before a wait is ended with an error. False lets the op go on instead.
+  virtual bool give_up() { return !ready(); }
   // Whether the missing ranks have to be in the same launch as this one.
   virtual bool is_collective() const { return false; }
   // Whether the peers are known to be working on it, which makes polling worth more.
   virtual bool is_imminent() const { return false; }
 };
 
-struct Failure {
-  std::string cause;
-  bool is_own = true;  // else `cause` is another op's whole message
-  // If the group's members run different programs: when the last of them began to wait.
-  Time dispute = 0;
-};
-
 class Call {
  public:
   // `partition` is as for Placement::locate. `shapes` is a hash of the operands' shapes and types.
-  Call(Site& compiled, int device, int partition, int64_t run_id, uint64_t shapes);
+  Call(Site& compiled, int device, int partition, const Run& run, uint64_t shapes);
 
   // Runs the op as far as it goes without a long wait. If that is not its end, it must be parked.
   void start(const std::function<Task(Call&)>& op);
@@ -61,47 +56,46 @@ class Call {
       bool await_ready() const { return call.poll(); }
       void await_suspend(std::coroutine_handle<> op) const { call.suspended_ = op; }
       void await_resume() const {
-        if (call.verdict_) call.fail(*call.verdict_);
+        if (call.pending_failure_) call.fail(*call.pending_failure_);
       }
     };
     watch_ = &watch;
     return Awaiter{*this};
   }
 
-  // Logs the failure where peers see it, then throws. Ops that hold a slot need that order.
+  // Tells the peers of the failure, then throws. Ops that hold a slot need that order.
   [[noreturn]] void fail(const Failure& failure);
 
   // The member with this rank; throws if it is on another host.
   Device& member(int rank) const;
   std::string describe(int rank) const;
-  // How the launch with this number, on that rank, lies to this one; see Launches::compare.
-  std::optional<std::strong_ordering> compare_launch(int rank, uint32_t number) const;
+  // The op with its operands, for messages.
+  std::string describe() const;
 
   // For the progress thread.
   Watch& watch() const { return *watch_; }
-  void condemn(Failure failure) { verdict_ = std::move(failure); }
+  void fail_on_resuming(Failure failure) { pending_failure_ = std::move(failure); }
 
   const Site& site;
   const Placement& placement;
   const Group& group;
   const uint64_t shapes;
-  const uint32_t run_id;
-  const Launch launch;
-  const uint64_t scope;  // a hash of the launch's devices
+  const std::shared_ptr<Launch> launch;
   std::string operands;  // for messages; filled in before a collective is parked
 
  private:
   bool poll();
   void record(const Failure& failure);
   void collect();
+  void hold();
 
   Task task_;
   Watch* watch_ = nullptr;
   std::coroutine_handle<> suspended_;
-  std::optional<Failure> verdict_;
+  std::optional<Failure> pending_failure_;
   std::optional<std::string> error_;
-  Time dispute_ = 0;
   bool done_ = false;
+  bool is_held_ = false;  // the op has failed, and `task_` only delays its error
 };
 
 }  // namespace jaxcoll

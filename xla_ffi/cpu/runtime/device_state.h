@@ -8,12 +8,12 @@
 
 #include "cpu/runtime/buffers.h"
 #include "cpu/runtime/heap.h"
-#include "cpu/runtime/launches.h"
+#include "cpu/runtime/launch.h"
 #include "cpu/runtime/mail.h"
 
 namespace jaxcoll {
 
-// A failed collective's slot and blocks, which a stalled process may still touch.
+// A failed collective's slot and blocks, which a slow process may still touch.
 struct Abandoned {
   Slot* slot;
   std::vector<Block> blocks;
@@ -27,12 +27,16 @@ struct alignas(64) DeviceState {
   std::atomic<size_t> lane_bytes{0};
   std::atomic<int> parked{0};
   std::array<std::atomic<bool>, kMaxPending> claimed{};  // for each slot
-  Launches launches;
   BufferTable buffers;
   Mailroom mail;
 
-  std::mutex mutex;  // for `abandoned`, and for writing the failure log
+  // For the progress thread: the last launch that it told each device this one has finished.
+  std::map<int, LaunchId> told;
+
+  std::atomic<bool> has_abandoned{false};
+  std::mutex mutex;  // for the rest
   std::vector<Abandoned> abandoned;
+  std::shared_ptr<Launch> launch;  // the last to have begun, which spares its calls a search
 };
 
 }  // namespace jaxcoll

@@ -9,8 +9,9 @@
 #include <thread>
 
 #include "cpu/runtime/device_state.h"
-#include "cpu/runtime/failures.h"
+#include "cpu/runtime/diagnosis.h"
 #include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/notices.h"
 #include "cpu/runtime/workers.h"
 
 namespace jaxcoll {
@@ -59,6 +60,7 @@ class Engine {
     op.since = op.seen = now();
     op.waited = 0;
     ++op.call->group.self().local->parked;
+    ++op.call->launch->parked;
     {
       const std::scoped_lock lock(mutex_);
       incoming_.push_back(std::move(op));
@@ -87,7 +89,7 @@ class Engine {
         examine();
         next_tick = now() + kTick;
       }
-      publish_stalls();
+      publish_waits();
       if (!parked_.empty()) process_.sleep(kTick);
     }
   }
@@ -106,10 +108,11 @@ class Engine {
   void examine() {
     if (everyone_is_exiting()) schedule_stop();
     const Time interrupt = last_interrupt();
+    collect_notices();
     release_if([&](Parked& op) {
       const Time before = std::exchange(op.seen, now());
       op.waited += std::min(op.seen - before, kLongestTick);
-      std::optional<Failure> failure = diagnose(*op.call, op.since, op.waited);
+      std::optional<Failure> failure = diagnose(*op.call, op.waited);
       if (is_stopping()) {
         failure = Failure{"the process is exiting"};
       } else if (interrupt > op.since && now() - interrupt > kGrace) {
@@ -117,7 +120,7 @@ class Engine {
       }
       if (!failure) return false;
       // A peer may have done its part just before it ended.
-      if (!op.call->watch().ready()) op.call->condemn(*failure);
+      if (op.call->watch().give_up()) op.call->fail_on_resuming(*failure);
       return true;
     });
   }
@@ -128,6 +131,7 @@ class Engine {
     for (Parked& op : parked_) {
       if (is_due(op)) {
         --op.call->group.self().local->parked;
+        --op.call->launch->parked;
         spawn([op = std::move(op)]() mutable { proceed(std::move(op)); });
       } else {
         std::swap(parked_[kept++], op);
@@ -150,31 +154,30 @@ class Engine {
   }
 
   // Shows peers the oldest wait of each device.
-  void publish_stalls() {
+  void publish_waits() {
     std::map<Device*, Time> current;
     for (const Parked& op : parked_) {
       if (now() - op.since < kTick) break;
       Device* device = &op.call->group.self();
-      if (!current.emplace(device, op.since).second || stalls_[device] == op.since) continue;
+      if (!current.emplace(device, op.since).second || published_[device] == op.since) continue;
       const Call& call = *op.call;
-      const uint64_t group = call.watch().is_collective() ? call.group.id : 1;
-      StallRecord record{group,       call.group.call,    call.shapes, op.since,
-                         call.launch, call.site.roster(), {}};
-      record.signature.assign(signature(call));
-      device->endpoint.stall.write(record);
+      Waiting record{
+          op.since, call.watch().is_collective() ? call.group.id : 0, call.launch->id, {}};
+      record.call.assign(call.describe());
+      device->endpoint.waiting.write(record);
     }
-    for (const auto& entry : stalls_) {
-      if (!current.contains(entry.first)) entry.first->endpoint.stall.write({});
+    for (const auto& entry : published_) {
+      if (!current.contains(entry.first)) entry.first->endpoint.waiting.write({});
     }
-    stalls_ = std::move(current);
+    published_ = std::move(current);
   }
 
   Process& process_ = World::get().self();
   std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<Parked> incoming_;
-  std::vector<Parked> parked_;  // oldest first
-  std::map<Device*, Time> stalls_;
+  std::vector<Parked> parked_;         // oldest first
+  std::map<Device*, Time> published_;  // the start of the wait that each device shows
 };
 
 }  // namespace

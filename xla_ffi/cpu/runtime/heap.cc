@@ -63,6 +63,7 @@ Block Pool::take(size_t bytes) {
   std::vector<uint64_t>& spare = spare_[size];
   if (spare.empty()) {
     const Block fresh = heap_.allocate(size);
+    held_ += fresh.bytes;
     if (size >= Heap::kGranule) return {fresh.offset, size};
     for (size_t at = 0; at < fresh.bytes; at += size) spare.push_back(fresh.offset + at);
   } else if (size >= Heap::kGranule) {
@@ -77,12 +78,40 @@ void Pool::give(Block block) {
   const std::scoped_lock lock(mutex_);
   if (block.bytes >= Heap::kGranule) {
     if (spare_bytes_ + block.bytes > max_spare_bytes_) {
-      heap_.release(block);
+      release(block);
       return;
     }
     spare_bytes_ += block.bytes;
   }
   spare_[block.bytes].push_back(block.offset);
+}
+
+void Pool::release(Block block) {
+  heap_.release(block);
+  held_ -= block.bytes;
+}
+
+void Pool::trim(size_t limit) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [size, spare] : spare_) {
+    if (held_ <= limit) return;
+    // Small blocks are cut from granules, and can go only if all of a granule's are spare.
+    const size_t whole = std::max(size, Heap::kGranule);
+    const size_t count = whole / size;
+    std::ranges::sort(spare);
+    std::vector<uint64_t> kept;
+    for (size_t i = 0; i < spare.size();) {
+      if (held_ > limit && spare[i] % Heap::kGranule == 0 && i + count <= spare.size() &&
+          spare[i + count - 1] == spare[i] + whole - size) {
+        release({spare[i], whole});
+        if (count == 1) spare_bytes_ -= size;
+        i += count;
+      } else {
+        kept.push_back(spare[i++]);
+      }
+    }
+    spare = std::move(kept);
+  }
 }
 
 }  // namespace jaxcoll

@@ -1,6 +1,7 @@
 // Allocation within this process's segment.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -36,13 +37,20 @@ class Pool {
   // The block's size is `bytes` rounded up by at most a factor of two.
   Block take(size_t bytes);
   void give(Block block);
+  // What the pool has from the heap, in use or not.
+  size_t held() const { return held_; }
+  // Returns what is not in use to the heap, until at most `limit` is held.
+  void trim(size_t limit);
 
  private:
+  void release(Block block);
+
   Heap& heap_;
   const size_t max_spare_bytes_;
   std::mutex mutex_;
   std::map<size_t, std::vector<uint64_t>> spare_;  // offsets by size
   size_t spare_bytes_ = 0;                         // of those that could go back to the heap
+  std::atomic<size_t> held_{0};
 };
 
 }  // namespace jaxcoll

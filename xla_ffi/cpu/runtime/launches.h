@@ -1,57 +1,62 @@
-// Which launch of a peer is the same as this device's.
+// The launches of this process: their numbers, when they are over, and which have failed.
 //
-// XLA's run id is a program's fingerprint plus the number of times that this process has launched
-// it. Fingerprints are usually equal across processes, but differ with the caller's line number,
-// and between a compiled and a cached copy. So far-apart ids are paired when they first meet, and
-// keep that distance from then on. From JAX 0.12.2, programs that differ only in the attributes of
-// custom calls have one fingerprint, and count as one program here.
+// This file only keeps the books. notices.cc connects it to other processes and to the mail.
 #pragma once
 
-#include <compare>
-#include <cstdint>
-#include <map>
-#include <mutex>
-#include <optional>
+#include <set>
+#include <tuple>
+
+#include "cpu/runtime/launch.h"
 
 namespace jaxcoll {
 
-struct Launch {
-  uint32_t number;
-  uint32_t strikes;  // failed launches of the program just before this one
-};
-
 class Launches {
  public:
-  // The launch that XLA calls `run_id`.
-  Launch enter(uint32_t run_id);
-
-  // How the launch of the device `peer` lies to this one's. Nothing, if they have never been
-  // paired.
-  std::optional<std::strong_ordering> compare(uint32_t run_id, int peer, uint32_t number);
-  // Whether the two are the same, pairing them if they can be.
-  bool pair(uint32_t run_id, int peer, Launch theirs);
-
-  // A launch that met another program was counted here but not there. With `renumber`, the next one
-  // starts afresh, or this program could never be matched again.
-  void fail(uint32_t run_id, bool renumber);
-
- private:
-  struct Program {
-    uint32_t run_id;  // the latest
-    uint32_t offset = 0;
-    uint32_t strikes = 0;
-    bool has_failed = false;
-    bool renumber = false;
-    std::map<int, uint32_t> distances{};  // to each peer's numbers
+  // Called under this class's lock.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void tell(int process, const Notice& notice) = 0;
+    // The launch has failed on this device, which may be in another process.
+    virtual void clean_up(LaunchId launch, int device) = 0;
   };
 
-  Program& find(uint32_t run_id);
-  static std::optional<std::strong_ordering> compare(const Program& program, int peer,
-                                                     uint32_t number);
+  enum class Stage : uint8_t { kAhead, kRunning, kOver };
 
+  explicit Launches(Listener& listener) : listener_(listener) {}
+
+  // The first of a process's devices to begin a launch gives it its number.
+  std::shared_ptr<Launch> begin(const std::shared_ptr<const Program>& program, int device,
+                                const Run& run);
+  // The running launch that a call belongs to, if there is one.
+  std::shared_ptr<Launch> find(const Marks& marks, int device, const Run& run);
+  void end(Launch& launch, int device);
+  // Also ends it on that device.
+  void fail(Launch& launch, int device, const Failure& failure);
+  void hear(const Notice& notice);
+
+  Stage stage_of(LaunchId launch);
+  // For launches that other processes take part in: whether it has failed in this one.
+  bool has_failed(LaunchId launch);
+
+  // Remembers that two programs of one signature meet, unless their earlier meetings forbid it.
+  bool may_meet(int process, uint64_t signature, uint64_t our_digest, uint64_t their_digest);
+
+ private:
+  void end_stopped(const Program& next, const Run& run);
+  void fail_on(Launch& launch, int device, const Failure& failure);
+  void skip(LaunchId id, const Program& program, const Failure& failure);
+  void close(Launch& launch);
+
+  Listener& listener_;
   std::mutex mutex_;
-  std::map<uint32_t, Program> programs_;  // by latest run id
-  Program* current_ = nullptr;
+  std::map<uint64_t, uint64_t> counts_;           // by signature
+  std::vector<std::shared_ptr<Launch>> running_;  // oldest first
+  std::multimap<LaunchId, Notice> early_;         // about launches that have not begun here
+
+  std::set<LaunchId> failed_;  // a late peer may send in one of these at any time
+  std::atomic<bool> has_failures_{false};
+  std::set<std::tuple<int, uint64_t, uint64_t, uint64_t>> met_;  // the arguments of may_meet
 };
 
 }  // namespace jaxcoll

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "cpu/runtime/device_state.h"
-#include "cpu/runtime/failures.h"
+#include "cpu/runtime/notices.h"
 #include "cpu/runtime/scratch.h"
 #include "protocol/hash.h"
 
@@ -29,19 +29,19 @@ bool expects_direct_read(const Group& group, const Pieces& pieces) {
 
 }  // namespace
 
-Link::Link(Call& call) : Link(call, mix(call.group.call, call.shapes)) {}
+Link::Link(Call& call) : Link(call, mix(call.site.marks().call, call.shapes)) {}
 
 Link::Link(Call& call, uint64_t key)
     : call_(call),
       group_(call.group),
-      meeting_(call, mix(group_.id, key),
+      meeting_(call, key,
                group_.is_local ? kOfferBytes
                                : kMailboxesAt + kMaxRounds * sizeof(Mailbox) * group_.size()),
       eager_(group_.self().local->eager_bytes),
       lane_budget_(group_.self().local->lane_bytes) {}
 
 Link::~Link() {
-  // Only after a failure. A stalled peer may yet serve into the lane, so it is never used again.
+  // Only after a failure. A slow peer may yet serve into the lane, so it is never used again.
   if (lane_.offset != 0) group_.self().process.segment.discard(lane_);
 }
 
@@ -55,7 +55,7 @@ Mailbox& Link::mailbox(int round, int owner, int reader) const {
 }
 
 int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
-  Offer offer{pieces, 0, value, nullptr};
+  Offer offer{pieces, 0, value, nullptr, call_.site.marks().digest};
   if (group_.is_local) return publish(offer);
   const bool skip_own = pieces.outer == 1 && pieces.parts > 1;
   const size_t own = skip_own ? pieces.bytes_before(group_.rank, valid) : 0;
@@ -80,7 +80,7 @@ int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
 }
 
 int Link::offer(std::span<const Layout> piece_for_each_rank) {
-  return publish({{}, 0, 0, piece_for_each_rank.data()});
+  return publish({{}, 0, 0, piece_for_each_rank.data(), call_.site.marks().digest});
 }
 
 int Link::publish(const Offer& offer) {
@@ -238,7 +238,8 @@ void Link::end_requests() {
 }
 
 Task Link::close() {
-  check_deserters();  // what the kernel read from a rank that gave up may be anything
+  stop_if_a_rank_gave_up();  // what the kernel read from a rank that gave up may be anything
+  if (!group_.is_local) check_programs();
   meeting_.leave();
   return reach(Goal::kClose);
 }
@@ -249,7 +250,7 @@ Task Link::reach(Goal goal) {
     const bool served = serve(false);
     if (is_reached()) co_return;
     if (served) continue;
-    check_deserters();
+    stop_if_a_rank_gave_up();
     co_await call_.until(*this);
   }
 }
@@ -287,14 +288,31 @@ bool Link::serve(bool only_look) {
   return any;
 }
 
-void Link::check_deserters() {
-  const int rank = meeting_.deserter();
+void Link::stop_if_a_rank_gave_up() {
+  const int rank = meeting_.rank_that_gave_up();
   if (rank < 0) return;
-  call_.fail(inherited_failure(call_, rank, 0)
+  collect_notices();
+  call_.fail(call_.launch->failure_of(group_.members[rank]->id)
                  .value_or(Failure{cat(call_.describe(rank), " failed in this call")}));
 }
 
-bool Link::ready() { return is_reached() || serve(true) || meeting_.deserter() >= 0; }
+void Link::check_programs() {
+  const Program& program = *call_.launch->program;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const Device& member = *group_.members[rank];
+    const uint64_t digest = offer_of(0, rank).digest;
+    if (member.local != nullptr || group_.allowed_digests[rank] == digest) continue;
+    if (!launches().may_meet(member.process.index, program.signature, program.marks.digest,
+                             digest)) {
+      call_.fail({cat("the ranks run different programs: ", call_.describe(rank), " has launched ",
+                      "another function with the same collectives. All processes must launch the ",
+                      "same function")});
+    }
+    group_.allowed_digests[rank] = digest;
+  }
+}
+
+bool Link::ready() { return is_reached() || serve(true) || meeting_.rank_that_gave_up() >= 0; }
 
 Watch::Peer Link::peer(int rank) const {
   if (rank == group_.rank) return Peer::kUnneeded;

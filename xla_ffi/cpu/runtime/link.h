@@ -57,6 +57,7 @@ class Link : private Watch {
     uint64_t eager;  // where a copy of the array lies in the owner's segment, or 0
     int64_t value;
     const Layout* listed;  // instead of `pieces`
+    uint64_t digest;       // of the owner's program
   };
   // A body holds the offers. Across processes, room for a small array and the mailboxes follow.
   static constexpr size_t kOfferBytes = kMaxRounds * sizeof(Offer);
@@ -88,7 +89,8 @@ class Link : private Watch {
   Task reach(Goal goal);
   bool is_reached();
   bool serve(bool only_look);
-  void check_deserters();
+  void stop_if_a_rank_gave_up();
+  void check_programs();
 
   Call& call_;
   const Group& group_;

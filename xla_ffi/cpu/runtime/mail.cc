@@ -1,39 +1,64 @@
 #include "cpu/runtime/mail.h"
 
+#include <thread>
 #include <vector>
 
-#include "cpu/runtime/world.h"
+#include "cpu/runtime/device_state.h"
+#include "cpu/runtime/inbox.h"
+#include "cpu/runtime/workers.h"
 #include "protocol/error.h"
 
 namespace jaxcoll {
 namespace {
 
-// A link names a message in any process: the process's index, above the offset.
-constexpr int kOffsetBits = 46;
-
-uint64_t offset_of(const Message& message) {
-  return reinterpret_cast<const std::byte*>(&message) - World::get().self().segment.at(0);
-}
-
-Message& follow(uint64_t link) {
-  const Process& owner = World::get().process(static_cast<int>(link >> kOffsetBits));
-  return *owner.segment.at<Message>(link & ((uint64_t{1} << kOffsetBits) - 1));
-}
+// A larger payload has a block of its own, which can go without the receiver's help.
+constexpr size_t kSmallMessage = Heap::kGranule / 2;
+// With room for the heads, so that messages of a round size do not just exceed it.
+constexpr size_t kTidyAbove = kMessageBytesKept + (size_t{1} << 20);
 
 }  // namespace
 
+void Mailroom::free_payload(Sent& sent) {
+  if (sent.payload.offset != 0) pool_.give(std::exchange(sent.payload, {}));
+  in_flight_ -= std::exchange(sent.cost, 0);
+}
+
 void Mailroom::reclaim(bool thoroughly) {
-  const auto release = [&](const Sent& sent) {
-    if (!sent.message->received) return false;
-    pool_.give(sent.block);
-    in_flight_ -= sent.cost;
-    return true;
+  const auto try_free = [&](Sent& sent) {
+    const uint8_t state = sent.message->state;
+    const bool is_released = (state & Message::kReleased) != 0;
+    if (is_released || state == Message::kWithdrawn) free_payload(sent);
+    if (is_released) pool_.give(sent.head);
+    return is_released;
   };
-  while (!sent_.empty() && release(sent_.front())) sent_.pop_front();
+  while (!sent_.empty() && try_free(sent_.front())) sent_.pop_front();
   // A message that nobody takes must not pin those behind it, nor make every send scan them all.
   if (thoroughly || in_flight_ >= next_sweep_) {
-    std::erase_if(sent_, release);
+    size_t kept = 0;
+    for (Sent& sent : sent_) {
+      if (!try_free(sent)) sent_[kept++] = sent;
+    }
+    sent_.resize(kept);
     next_sweep_ = 2 * in_flight_ + (size_t{1} << 20);
+  }
+}
+
+// A receiver in another process cannot free our memory, and this device may never send again.
+void Mailroom::keep_tidy() {
+  if (is_tidying_ || pool_.held() <= kTidyAbove) return;
+  try {
+    spawn([this] {
+      for (bool is_needed = true; is_needed;) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        const std::scoped_lock lock(mutex_);
+        reclaim(true);
+        pool_.trim(kTidyAbove);
+        is_needed = is_tidying_ = pool_.held() > kTidyAbove;
+      }
+    });
+    is_tidying_ = true;
+  } catch (const Error&) {
+    return;  // the next send tries again
   }
 }
 
@@ -46,46 +71,47 @@ bool Mailroom::try_reserve(size_t bytes) {
   return true;
 }
 
-Message& Mailroom::compose(size_t bytes) {
-  const std::scoped_lock lock(mutex_);
-  Block block;
+void Mailroom::send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
+                    std::string_view type, std::span<const std::byte> payload) {
+  Sent sent{nullptr, {}, {}, cost(payload.size())};
+  const bool is_small = sent.cost <= kSmallMessage;
   try {
-    block = pool_.take(cost(bytes));
+    if (!is_small) sent.payload = pool_.take(payload.size());
+    sent.head = pool_.take(is_small ? sent.cost : sizeof(Message));
   } catch (const Error&) {
-    in_flight_ -= cost(bytes);
+    const std::scoped_lock lock(mutex_);
+    free_payload(sent);
     throw;
   }
-  auto* message = new (World::get().self().segment.at(block.offset)) Message{};
-  message->bytes = bytes;
-  sent_.push_back({block, cost(bytes), message});
-  return *message;
-}
-
-void Mailroom::post(Message& message, const Device& receiver) {
-  const auto index = static_cast<uint64_t>(World::get().self().index);
-  const uint64_t link = index << kOffsetBits | offset_of(message);
-  uint64_t newest = 0;
-  do {
-    message.next = newest;
-  } while (!receiver.endpoint.mail.compare_exchange_weak(newest, link));
+  const uint64_t at = is_small ? sent.head.offset + sizeof(Message) : sent.payload.offset;
+  sent.message = new (self.process.segment.at(sent.head.offset))
+      Message{0, launch.id, at, payload.size(), tag, self.id, receiver.id, 0, {}};
+  sent.message->type.assign(type);
+  std::ranges::copy(payload, self.process.segment.at(at));
+  {
+    // A failure is recorded before the clean-up takes this lock, so none slips through.
+    const std::scoped_lock lock(mutex_);
+    if (launch.failure_of(self.id) || launch.failure_of(receiver.id)) {
+      free_payload(sent);
+      pool_.give(sent.head);
+      return;
+    }
+    sent_.push_back(sent);
+    post(receiver.endpoint.mail, *sent.message);
+    keep_tidy();
+  }
   receiver.process.ring();
 }
 
 void Mailroom::collect(const Device& self) {
   if (self.endpoint.mail == 0) return;
-  std::vector<Message*> newest_first;
-  for (uint64_t link = self.endpoint.mail.exchange(0); link != 0;
-       link = newest_first.back()->next) {
-    newest_first.push_back(&follow(link));
-  }
-  for (; !newest_first.empty(); newest_first.pop_back()) {
-    Message* message = newest_first.back();
+  for (Message* message : empty_inbox<Message>(self.endpoint.mail)) {
     arrived_[{message->sender, message->tag}].push_back(message);
   }
   self.process.ring();  // a parked recv may want one of these
 }
 
-Message* Mailroom::take(const Device& self, int sender, int tag) {
+Message* Mailroom::take(const Device& self, int sender, int64_t tag) {
   const std::scoped_lock lock(mutex_);
   collect(self);
   const auto queue = arrived_.find({sender, tag});
@@ -98,12 +124,44 @@ Message* Mailroom::take(const Device& self, int sender, int tag) {
 
 void Mailroom::put_back(Message& message) {
   const std::scoped_lock lock(mutex_);
+  message.state &= ~Message::kReading;
   arrived_[{message.sender, message.tag}].push_front(&message);
 }
 
-void Mailroom::acknowledge(Message& message, const Process& sender) {
-  message.received = true;
+void Mailroom::release(Message& message, const Process& sender) {
+  message.state |= Message::kReleased;
   sender.ring();
+}
+
+void Mailroom::withdraw_sent(const MessageFilter& is_dead) {
+  const std::scoped_lock lock(mutex_);
+  for (const Sent& sent : sent_) {
+    const bool is_pending = (sent.message->state & ~Message::kReading) == 0;
+    if (is_pending && is_dead(*sent.message)) sent.message->state |= Message::kWithdrawn;
+  }
+  reclaim(true);
+  World::get().self().ring();  // a parked send may fit now
+}
+
+void Mailroom::discard_arrived(const Device& self, const MessageFilter& is_dead) {
+  const std::scoped_lock lock(mutex_);
+  collect(self);
+  for (auto& [key, queue] : arrived_) {
+    const Device& sender = *World::get().find(key.first);
+    std::erase_if(queue, [&](Message* message) {
+      const bool goes = (message->state & Message::kWithdrawn) != 0 ||
+                        (sender.local == nullptr && is_dead(*message));
+      if (goes) release(*message, sender.process);
+      return goes;
+    });
+  }
+  std::erase_if(arrived_, [](const auto& entry) { return entry.second.empty(); });
+}
+
+void drop_messages(const MessageFilter& is_dead) {
+  const std::vector<Device*> devices = World::get().local_devices();
+  for (const Device* device : devices) device->local->mail.withdraw_sent(is_dead);
+  for (const Device* device : devices) device->local->mail.discard_arrived(*device, is_dead);
 }
 
 }  // namespace jaxcoll

@@ -3,11 +3,14 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 #include <utility>
 
 #include "cpu/runtime/heap.h"
+#include "cpu/runtime/launch.h"
 #include "cpu/runtime/shared.h"
 
 namespace jaxcoll {
@@ -15,45 +18,62 @@ namespace jaxcoll {
 struct Device;
 class Process;
 
-// The payload follows. All but `received` is written by the sender before it posts the message.
+// All but `state` is written by the sender before it posts the message.
 struct alignas(64) Message {
-  uint64_t next;   // the message posted to the same device before this one
-  uint64_t scope;  // of the sender's launch
-  uint64_t bytes;
-  int32_t sender;  // a device id
-  int32_t tag;
-  uint32_t launch;
-  std::atomic<bool> received;  // by the receiver; orders its reads
-  Text<211> type;              // dtype and shape
+  enum Flag : uint8_t {
+    kWithdrawn = 1,  // by the sender, which may then free the payload unless it is being read
+    kReading = 2,    // by the receiver
+    kReleased = 4,   // by the receiver, last of all. Orders its reads
+  };
 
-  std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
+  uint64_t next;     // for the inbox
+  LaunchId launch;   // the sender's
+  uint64_t payload;  // an offset in the sender's segment
+  uint64_t bytes;
+  int64_t tag;
+  int32_t sender;  // a device id
+  int32_t receiver;
+  std::atomic<uint8_t> state;
+  Text<199> type;  // dtype and shape
+
+  // Keeps the payload in place, and returns whether it still is.
+  bool begin_reading() { return (state.fetch_or(kReading) & kWithdrawn) == 0; }
 };
+
+using MessageFilter = std::function<bool(const Message&)>;
 
 // One device's outgoing and incoming messages.
 class Mailroom {
  public:
-  explicit Mailroom(Heap& heap) : pool_(heap, size_t{128} << 20) {}
+  explicit Mailroom(Heap& heap) : pool_(heap, kMessageBytesKept) {}
 
   // Counts a message as in flight, unless that would exceed the limit.
   bool try_reserve(size_t bytes);
-  // After a reservation: memory for the message, which is to be filled and posted.
-  Message& compose(size_t bytes);
-  void post(Message& message, const Device& receiver);
+  // After a reservation. Nothing is sent if the launch has failed on either device.
+  void send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
+            std::string_view type, std::span<const std::byte> payload);
 
   // Removes and returns the oldest message from `sender` with this tag, if there is one.
-  Message* take(const Device& self, int sender, int tag);
+  Message* take(const Device& self, int sender, int64_t tag);
   void put_back(Message& message);
-  static void acknowledge(Message& message, const Process& sender);
+  static void release(Message& message, const Process& sender);
+
+  // Both see each message that is neither received nor withdrawn, and drop it if `is_dead`.
+  void withdraw_sent(const MessageFilter& is_dead);
+  void discard_arrived(const Device& self, const MessageFilter& is_dead);
 
  private:
   struct Sent {
-    Block block;
-    size_t cost;
     Message* message;
+    Block head;
+    Block payload;  // none, if it is small enough to follow the head
+    size_t cost;    // against the limit
   };
 
   static size_t cost(size_t bytes) { return sizeof(Message) + bytes; }
+  void free_payload(Sent& sent);
   void reclaim(bool thoroughly);
+  void keep_tidy();
   void collect(const Device& self);
 
   Pool pool_;
@@ -61,7 +81,12 @@ class Mailroom {
   std::deque<Sent> sent_;
   size_t in_flight_ = 0;
   size_t next_sweep_ = 0;
-  std::map<std::pair<int, int>, std::deque<Message*>> arrived_;  // by sender and tag
+  bool is_tidying_ = false;
+  std::map<std::pair<int, int64_t>, std::deque<Message*>> arrived_;  // by sender and tag
 };
+
+// Drops, of the messages that this process's devices have sent or may receive, those that
+// `is_dead`. It sees each of them once, and may take no lock.
+void drop_messages(const MessageFilter& is_dead);
 
 }  // namespace jaxcoll

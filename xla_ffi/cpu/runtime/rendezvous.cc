@@ -45,21 +45,24 @@ void reclaim_abandoned(const Device& self) {
     recycle(self, *abandoned.slot);
     return true;
   });
+  state.has_abandoned = !state.abandoned.empty();
 }
 
 }  // namespace
 
 Rendezvous::Rendezvous(Call& call, uint64_t key, size_t body_bytes)
-    : call_(call),
-      group_(call.group),
-      key_(key),
+    : group_(call.group),
+      key_(mix(mix(call.launch->id.signature, group_.id), key)),
+      launch_(static_cast<uint32_t>(call.launch->id.number)),
       peers_(group_.size()),
       absent_(group_.size() - 1) {
   if (group_.size() > kMaxRanks) {
     throw Error("a group of ", group_.size(), " ranks is over the limit of ", kMaxRanks);
   }
   for (int rank = 0; rank < group_.size(); ++rank) call.member(rank);
+  if (!group_.is_local && !call.launch->program->is_marked()) throw Error(kUnmarked);
   Device& self = group_.self();
+  if (self.local->has_abandoned) reclaim_abandoned(self);
   body_ = self.local->pool.take(body_bytes);
   __builtin_prefetch(&probe(self, key_, 0), 1);
   peers_[group_.rank].body = self.process.segment.at(body_.offset);
@@ -90,8 +93,7 @@ void Rendezvous::publish() {
     const uint64_t fresh = (slot_->state / kGeneration + 1) * kGeneration;
     slot_->state.store(fresh, kOrder);
     slot_->key.store(key_, kOrder);
-    slot_->launch.store(call_.launch.number, kOrder);
-    slot_->strikes.store(call_.launch.strikes, kOrder);
+    slot_->launch.store(launch_, kOrder);
     slot_->rounds.store(1, kOrder);
     slot_->body.store(body_.offset, kOrder);
     for (auto& word : slot_->left) word.store(0, kOrder);
@@ -103,19 +105,12 @@ void Rendezvous::publish() {
 bool Rendezvous::attach(int rank) {
   const Device& device = *group_.members[rank];
   const uint64_t reader = device.local != nullptr ? kNear : kFar;
-  Launches& launches = group_.self().local->launches;
   const uint32_t max_probe = device.endpoint.max_probe;
   for (uint32_t distance = 0; distance <= max_probe; ++distance) {
     Slot& slot = probe(device, key_, distance);
     uint64_t state = slot.state;
-    while (phase(state) == kOpen && slot.key == key_ &&
+    while (phase(state) == kOpen && slot.key == key_ && slot.launch == launch_ &&
            (slot.left[group_.rank / 64] & bit(group_.rank)) == 0) {
-      const Launch theirs{slot.launch, slot.strikes};
-      if (theirs.number != call_.launch.number &&
-          (slot.state / kPhase != state / kPhase ||
-           !launches.pair(call_.run_id, device.id, theirs))) {
-        break;
-      }
       std::byte* body = device.process.segment.at(slot.body);
       for (size_t at = 0; at < hot_bytes_; at += 64) __builtin_prefetch(body + at);
       // Fails if the slot has changed hands since `state` was read.
@@ -141,7 +136,7 @@ bool Rendezvous::all_published(uint32_t rounds) {
   return all;
 }
 
-int Rendezvous::deserter() const {
+int Rendezvous::rank_that_gave_up() const {
   if (left_) return -1;  // their slots are no longer ours to look at
   for (int rank = 0; rank < group_.size(); ++rank) {
     if (is_attached(rank) && phase(peers_[rank].slot->state) == kClosed) return rank;

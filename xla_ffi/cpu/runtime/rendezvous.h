@@ -11,6 +11,7 @@ namespace jaxcoll {
 // when it has read enough. It is done once all have left its own.
 class Rendezvous {
  public:
+  // `key` tells the call from the others of its launch and group.
   Rendezvous(Call& call, uint64_t key, size_t body_bytes);
   // If the op has failed, this waits until no thread of this process reads its memory any more.
   ~Rendezvous();
@@ -22,14 +23,16 @@ class Rendezvous {
   // Attaches to whoever has arrived. True once all have, and have published `rounds` rounds.
   bool all_published(uint32_t rounds);
   void leave();
+  // Wakes the members' progress threads.
+  void ring() const;
   bool all_left() const;
 
   bool is_attached(int rank) const { return peers_[rank].slot != nullptr; }
   bool is_complete() const { return absent_ == 0; }
   bool has_published(int rank, uint32_t rounds) const;
   bool has_left(int rank) const;
-  // An attached rank that has given up, or -1.
-  int deserter() const;
+  // One of the attached ranks, or -1.
+  int rank_that_gave_up() const;
 
   // This rank's body, or that of an attached one.
   std::byte* body(int rank) const { return peers_[rank].body; }
@@ -47,11 +50,10 @@ class Rendezvous {
   void claim();
   bool attach(int rank);
   void abandon();
-  void ring() const;
 
-  Call& call_;
   const Group& group_;
   const uint64_t key_;
+  const uint32_t launch_;
   Slot* slot_ = nullptr;
   Block body_;
   std::vector<Block> held_;

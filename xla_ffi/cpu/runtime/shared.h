@@ -13,14 +13,14 @@
 #include <string>
 #include <string_view>
 
-#include "cpu/runtime/launches.h"
 #include "cpu/runtime/settings.h"
+#include "protocol/identity.h"
 #include "protocol/limits.h"
 
 namespace jaxcoll {
 
 // Processes of one job must agree on everything in this file and on the protocols over it.
-inline constexpr int kProtocolVersion = 2;
+inline constexpr int kProtocolVersion = 3;
 
 template <size_t kSize>
 struct Text {
@@ -68,41 +68,29 @@ struct ProcessHeader {
   // Written by the owner. kExited orders `last_words`.
   alignas(64) std::atomic<Life> life;
   Text<256> last_words;
+  // Added to by other processes, emptied by the owner. Each counts its notice once it is there.
+  alignas(64) std::atomic<uint64_t> notices;
+  std::atomic<uint64_t> notice_count;
 };
 
 // One rank's entry in one collective. rendezvous.cc has the protocol.
 struct alignas(64) Slot {
   // Phase and generation by the owner, counts of readers by the readers. Opening orders the rest.
   std::atomic<uint64_t> state;
-  std::atomic<uint64_t> key;      // by the owner: which compiled call, group and shapes
-  std::atomic<uint32_t> launch;   // by the owner
-  std::atomic<uint16_t> strikes;  // by the owner; see Launch
-  std::atomic<uint16_t> rounds;   // by the owner: orders the offers in the body, and their data
-  std::atomic<uint64_t> body;     // by the owner: an offset in its segment
+  std::atomic<uint64_t> key;     // by the owner: the signature, the call, its group and its shapes
+  std::atomic<uint32_t> launch;  // by the owner: the low bits of the launch's number
+  std::atomic<uint32_t> rounds;  // by the owner: orders the offers in the body, and their data
+  std::atomic<uint64_t> body;    // by the owner: an offset in its segment
   // By each reader once it is done. Keeps it from matching this slot in a loop's next iteration.
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> left;
 };
 
-struct FailureRecord {
-  Time dispute;     // see Failure
-  uint64_t scope;   // the devices of the launch that failed
-  uint64_t launch;  // its number
-  uint64_t group;   // that of the call
-  Text<992> cause;
-};
-
-// A Bloom filter of the sites in a program.
-using Roster = std::array<uint64_t, 64>;
-
 // What a device has been waiting in, for those that wait for it.
-struct StallRecord {
-  uint64_t group;  // 0: not waiting
-  uint64_t call;
-  uint64_t shapes;
-  Time since;
-  Launch launch;
-  Roster roster;
-  Text<400> signature;
+struct Waiting {
+  Time since;      // 0: it is not waiting
+  uint64_t group;  // that of a collective which has not met yet, else 0
+  LaunchId launch;
+  Text<400> call;  // for messages
 };
 
 // One for each device, in its process's segment.
@@ -111,14 +99,9 @@ struct Endpoint {
   alignas(64) std::atomic<uint32_t> max_probe;
   // By the owner: its latest launch, above one more than the core that it runs on. Only a hint.
   alignas(64) std::atomic<uint64_t> core;
-  // Pushed on by senders, emptied by the owner: the newest message. Orders the message.
+  // Added to by senders, emptied by the owner.
   alignas(64) std::atomic<uint64_t> mail;
-  // By the owner: when it last withdrew from a call after a dispute.
-  alignas(64) std::atomic<Time> withdrawn;
-  // By the owner: how many failures it has had. The newest are in the ring.
-  alignas(64) std::atomic<uint64_t> failure_count;
-  std::array<Published<FailureRecord>, 32> failures;
-  Published<StallRecord> stall;  // by the owner's progress thread
+  Published<Waiting> waiting;  // by the owner's progress thread
   std::array<Slot, kMaxPending> slots;
 };
 

@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "cpu/runtime/cgroups.h"
 #include "protocol/hash.h"
@@ -12,17 +11,7 @@
 namespace jaxcoll {
 namespace {
 
-struct Counters {
-  std::mutex mutex;
-  uint64_t serial = 0;
-  std::unordered_map<uint64_t, uint64_t> ordinals;
-  std::shared_ptr<Roster> roster = std::make_shared<Roster>();
-};
-
-Counters& counters() {
-  static auto* const instance = new Counters;
-  return *instance;
-}
+std::atomic<uint64_t> sites_made{0};
 
 int usable_cores() {
   cpu_set_t allowed;
@@ -32,65 +21,87 @@ int usable_cores() {
 
 }  // namespace
 
-void restart_ordinals() {
-  const std::scoped_lock lock(counters().mutex);
-  counters().ordinals.clear();
-  counters().roster = std::make_shared<Roster>();
+Site::Site(Placement placement, Marks marks, std::optional<Added> added)
+    : placement_(std::move(placement)),
+      marks_(marks),
+      added_(std::move(added)),
+      serial_(++sites_made),
+      groups_(placement_.devices.size()) {
+  // The devices of one process share this object, so any number will do for them.
+  if (marks_.signature == 0) marks_.call = serial_;
 }
 
-Site::Site(Placement placement)
-    : placement_(std::move(placement)), groups_(placement_.devices.size()) {
-  const std::scoped_lock lock(counters().mutex);
-  serial_ = counters().serial++;
-  ordinal_ = counters().ordinals[placement_.site]++;
-  roster_ = counters().roster;
-  (*roster_)[placement_.site / 64 % roster_->size()] |= uint64_t{1} << placement_.site % 64;
-}
-
-Roster Site::roster() const {
-  const std::scoped_lock lock(counters().mutex);
-  return *roster_;
-}
-
-bool Site::is_on(const Roster& roster) const {
-  return (roster[placement_.site / 64 % roster.size()] >> placement_.site % 64 & 1) != 0;
-}
-
-const Group& Site::group(int position) {
+const Group& Site::group(int position, bool is_one_device_program) {
   Lazy& lazy = groups_[position];
   if (!lazy.is_ready) {
     const std::scoped_lock lock(mutex_);
-    if (!lazy.is_ready) lazy.group = resolve(position);
+    if (!lazy.is_ready) {
+      lazy.group = resolve(position);
+      if (added_ || marks_.signature == 0) {
+        lazy.group.program =
+            std::make_shared<Program>(program_of(lazy.group, is_one_device_program));
+      }
+    }
     lazy.is_ready = true;
   }
   return lazy.group;
 }
 
-Group Site::resolve(int position) const {
+// Null if the device is on another host, or in another process before jaxcoll.initialize.
+Device* Site::find(int position, int own_position) const {
+  const bool is_foreign = added_ && added_->owners.at(position) != added_->owners.at(own_position);
   World& world = World::get();
-  const std::vector<int32_t> ids = placement_.members(position);
+  return is_foreign && !world.is_published() ? nullptr : world.find(placement_.devices[position]);
+}
+
+Program Site::program_of(const Group& group, bool is_one_device_program) const {
+  World& world = World::get();
+  Program program{marks_, mix(marks_.signature, group.id), 0, false, {}, {}};
+  if (added_) {
+    program.executable = serial_;
+    program.may_stop = added_->may_stop;
+    for (const Device* member : group.members) {
+      if (member->local != nullptr) program.devices.push_back(member->id);
+    }
+    for (const Process* process : group.processes) {
+      if (process != &world.self()) program.peers.push_back(process->index);
+    }
+    return program;
+  }
+  for (const int id : placement_.devices) {
+    const Device* device =
+        !is_one_device_program || id == group.self().id ? world.find(id) : nullptr;
+    if (device != nullptr && device->local != nullptr) program.devices.push_back(id);
+  }
+  // No other process must take such a launch for one of its own.
+  program.signature = mix_all(world.self().segment.nonce(), program.devices);
+  return program;
+}
+
+Group Site::resolve(int position) const {
+  const Device* self = find(position, position);
+  if (self == nullptr || self->local == nullptr) {
+    throw Error("device ", placement_.devices[position], " is not a device of this process");
+  }
   Group group;
-  group.rank = placement_.rank_of[position];
+  const std::vector<int32_t> ids = placement_.members(position);
   group.id = mix_all(1, ids);
-  group.mesh = mix_all(2, placement_.devices);
   for (const int id : ids) {
-    Device* device = world.find(id);
+    Device* device = find(placement_.locate(id, -1), position);
+    if (device == nullptr && added_) continue;
+    if (device == self) group.rank = group.size();
     group.members.push_back(device);
     group.is_local &= device != nullptr && device->local != nullptr;
     if (device != nullptr && std::ranges::count(group.processes, &device->process) == 0) {
       group.processes.push_back(&device->process);
     }
   }
-  if (group.members[group.rank] == nullptr || group.self().local == nullptr) {
-    throw Error("device ", ids[group.rank], " is not a device of this process");
-  }
-  // Within a process the sites themselves are shared, so nothing has to be counted alike.
-  group.call = group.is_local ? mix(3, serial_) : mix(placement_.site, ordinal_);
+  group.allowed_digests = std::vector<std::atomic<uint64_t>>(group.size());
 
   int in_process = 0;
   int on_host = 0;
-  for (const int id : placement_.devices) {
-    const Device* device = world.find(id);
+  for (int other = 0; other < std::ssize(placement_.devices); ++other) {
+    const Device* device = find(other, position);
     on_host += device != nullptr ? 1 : 0;
     in_process += device != nullptr && device->local != nullptr ? 1 : 0;
   }

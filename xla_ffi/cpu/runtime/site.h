@@ -1,10 +1,11 @@
-// One compiled custom call, and its identity across devices and processes.
+// One compiled custom call, and what each device makes of it.
 #pragma once
 
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include "cpu/runtime/launch.h"
 #include "cpu/runtime/world.h"
 #include "protocol/placement.h"
 
@@ -15,28 +16,33 @@ struct Group {
   std::vector<Device*> members;     // by rank; null on another host
   std::vector<Process*> processes;  // of the members, each once
   int rank = 0;
-  uint64_t id = 0;          // a hash of the members
-  uint64_t mesh = 0;        // a hash of all devices of the launch
-  uint64_t call = 0;        // which compiled call
-  bool is_local = true;     // all members are in this process
-  bool is_crowded = false;  // ranks outnumber cores
-  int cores = 1;            // this rank's share
+  uint64_t id = 0;                         // a hash of the members
+  bool is_local = true;                    // all members are in this process
+  bool is_crowded = false;                 // ranks outnumber cores
+  int cores = 1;                           // this rank's share
+  std::shared_ptr<const Program> program;  // where a call at this site can begin a launch
+  // For each rank, the last digest that Launches::may_meet allowed.
+  mutable std::vector<std::atomic<uint64_t>> allowed_digests;
 
   int size() const { return static_cast<int>(members.size()); }
   Device& self() const { return *members[rank]; }
 };
 
-// XLA makes one for each thunk, after inlining, and all local devices share it.
+// What the compiler pass says about a call that it has added. The group of such a call has only the
+// devices of this host.
+struct Added {
+  std::vector<int32_t> owners;  // the process index of each of the placement's devices
+  bool may_stop = false;        // see Program
+};
+
+// XLA makes one for each call of the optimized program, and all local devices share it.
 class Site {
  public:
-  explicit Site(Placement placement);
+  Site(Placement placement, Marks marks, std::optional<Added> added = std::nullopt);
 
   const Placement& placement() const { return placement_; }
-  const Group& group(int position);
-
-  // The sites of this one's program, and possibly others.
-  Roster roster() const;
-  bool is_on(const Roster& roster) const;
+  const Marks& marks() const { return marks_; }
+  const Group& group(int position, bool is_one_device_program);
 
  private:
   struct Lazy {
@@ -44,17 +50,16 @@ class Site {
     Group group;
   };
 
+  Device* find(int position, int own_position) const;
+  Program program_of(const Group& group, bool is_one_device_program) const;
   Group resolve(int position) const;
 
   Placement placement_;
-  uint64_t serial_;   // unique in this process
-  uint64_t ordinal_;  // among the executable's sites that look alike
-  std::shared_ptr<Roster> roster_;
+  Marks marks_;
+  std::optional<Added> added_;
+  uint64_t serial_;
   std::mutex mutex_;
   std::vector<Lazy> groups_;
 };
-
-// Restarts the ordinals and the roster. To be called between compilations, while none is running.
-void restart_ordinals();
 
 }  // namespace jaxcoll

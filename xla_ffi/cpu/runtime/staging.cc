@@ -8,15 +8,24 @@
 
 #include "protocol/error.h"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
+
 namespace jaxcoll {
 namespace {
 
-// Goes before and after a write to another process's memory. That process orders our threads' uses
-// of a block that it recycles, but ThreadSanitizer sees only this one.
-void note_ordered_by_peer() {
+// Another process orders our threads' uses of a block that it recycles, but ThreadSanitizer sees
+// only this one. This hides the write itself. Claiming an order instead would hide other races too.
+template <typename Write>
+void write_to_peer(const Write& write) {
 #ifdef __SANITIZE_THREAD__
-  static std::atomic<uint64_t> relay{0};
-  ++relay;
+  AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+  write();
+  AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+#else
+  write();
 #endif
 }
 
@@ -28,9 +37,7 @@ void Mailbox::serve(const Process& reader) {
   if (position + bytes > piece_bytes) throw Error("a peer asked for bytes that it was not offered");
   const size_t step = std::min(chunk_bytes, bytes - done);
   std::byte* to = reader.segment.at(lane + index % kLaneDepth * chunk_bytes);
-  note_ordered_by_peer();
-  copy(Layout::dense(to, step), 0, piece, position + done, step);
-  note_ordered_by_peer();
+  write_to_peer([&] { copy(Layout::dense(to, step), 0, piece, position + done, step); });
   ++produced;
   reader.ring();
 }
@@ -43,13 +50,13 @@ Intake::Intake(Mailbox& mailbox, const Process& owner, uint64_t lane, size_t chu
       chunk_bytes_(chunk_bytes),
       first_(mailbox.allowed),
       chunks_((bytes + chunk_bytes - 1) / chunk_bytes) {
-  note_ordered_by_peer();
-  mailbox.lane = lane;
-  mailbox.chunk_bytes = chunk_bytes;
-  mailbox.position = position;
-  mailbox.bytes = bytes;
-  mailbox.first_chunk = first_;
-  note_ordered_by_peer();
+  write_to_peer([&] {
+    mailbox.lane = lane;
+    mailbox.chunk_bytes = chunk_bytes;
+    mailbox.position = position;
+    mailbox.bytes = bytes;
+    mailbox.first_chunk = first_;
+  });
   allow();
 }
 

@@ -69,6 +69,15 @@ Device* World::find(int id) {
   return published_ && !devices_.contains(id) ? nullptr : &local_device(id);
 }
 
+std::vector<Device*> World::local_devices() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Device*> devices;
+  for (auto& entry : devices_) {
+    if (entry.second.local != nullptr) devices.push_back(&entry.second);
+  }
+  return devices;
+}
+
 Process& World::process(int index) {
   const std::scoped_lock lock(mutex_);
   return index == self_.index ? self_ : *others_.at(index);

@@ -68,7 +68,9 @@ class World {
 
   // Null on another host. Until `publish`, every device counts as one of this process.
   Device* find(int id);
+  std::vector<Device*> local_devices();
   Process& process(int index);
+  bool is_published() const { return published_; }
 
   Address publish(int process_index, const std::vector<int>& device_ids);
   // False if the process is not on this host.
@@ -82,7 +84,7 @@ class World {
   Process self_;
   Heap heap_;
   std::mutex mutex_;
-  bool published_ = false;
+  std::atomic<bool> published_{false};
   std::map<int, std::unique_ptr<Process>> others_;
   std::map<int, Device> devices_;
 };

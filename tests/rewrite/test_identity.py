@@ -1,0 +1,81 @@
+"""What the pass writes into a program, and what it must leave as it was."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+from jax.sharding import PartitionSpec as P
+from support import distinct, make_mesh, on_each
+
+import jaxcoll
+
+
+def marks(function, *arguments):
+    """The signature, and each sum's number by the name of its scope."""
+    text = function.lower(*arguments).compile().as_text()
+    calls = re.findall(r'"jaxcoll_v1_reduce".*?op_name="([^"]*)".* call = (-?\d+)', text)
+    numbers = {"".join(re.findall(r"sum\d", name)): number for name, number in calls}
+    (signature,) = set(re.findall(r"signature = (-?\d+)", text))
+    return signature, numbers
+
+
+def three_sums(constant=0, logs=None, scope=jax.named_scope):
+    def function(x):
+        sums = [scope(f"sum{i}")(jaxcoll.psum)((x + constant) * 10**i, "x") for i in range(3)]
+        if logs is not None:
+            jax.debug.callback(lambda _: None, sums[logs])
+        return sums[0] - sums[1] * sums[2]
+
+    return on_each(function, make_mesh(2))
+
+
+def test_marks_ignore_constants_and_callbacks():
+    plain = marks(three_sums(), distinct(2, 4))
+    assert len(set(plain[1].values())) == 3
+    for variant in three_sums(constant=1), three_sums(logs=1), three_sums(logs=2):
+        assert marks(variant, distinct(2, 4)) == plain
+    assert marks(three_sums(), distinct(2, 5))[0] != plain[0]
+
+
+def test_a_stored_program_has_the_marks_of_a_traced_one():
+    def total(x):
+        return jaxcoll.psum(x, "x")
+
+    mapping = {"mesh": make_mesh(2), "in_specs": P("x"), "out_specs": P()}
+    stored = jaxcoll.export(total, **mapping)(distinct(4)).serialize()
+    loaded = jaxcoll.deserialize(stored, mesh=make_mesh(2))
+    traced = jax.jit(jax.shard_map(total, **mapping))
+    assert marks(jax.jit(loaded.call), distinct(4)) == marks(traced, distinct(4))
+
+
+def test_other_programs_are_left_alone():
+    marks(three_sums(), distinct(2, 4))
+    other = on_each(lambda x: jax.lax.psum(x, "x"), make_mesh(2)).lower(distinct(2)).compile()
+    assert "custom-call" not in other.as_text()
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_donated_argument_is_updated_in_place(is_stored):
+    mesh = make_mesh(2)
+    step = on_each(lambda x, y: (y + 1, x.at[0].set(jaxcoll.psum(y, "x"))), mesh, jit=False)
+    x, y = jax.device_put((distinct(2, 64), distinct(2)), jax.NamedSharding(mesh, P("x")))
+    compiled = jax.jit(step, donate_argnums=0).lower(x, y).compile()
+    if is_stored:
+        compiled = serialize_executable.deserialize_and_load(
+            *serialize_executable.serialize(compiled), execution_devices=list(mesh.devices.flat)
+        )
+    x = jnp.negative(x)
+    addresses = [shard.data.unsafe_buffer_pointer() for shard in x.addressable_shards]
+    _, updated = compiled(x, y)
+    assert x.is_deleted()
+    assert [s.data.unsafe_buffer_pointer() for s in updated.addressable_shards] == addresses
+    assert np.asarray(updated)[:, :2].tolist() == [[3, -2], [3, -66]]
+
+    # JAX uses aligned NumPy memory without a copy, and must then not write to it.
+    raw = np.zeros(128 + 16, np.float32)
+    host = raw[-raw.ctypes.data % 64 // 4 :][:128].reshape(2, 64)
+    compiled(jax.device_put(host, y.sharding), y)[1].block_until_ready()
+    assert not host.any()

@@ -1,0 +1,106 @@
+#include "cpu/runtime/diagnosis.h"
+
+#include "cpu/runtime/device_state.h"
+#include "cpu/runtime/notices.h"
+#include "protocol/faults.h"
+
+namespace jaxcoll {
+namespace {
+
+// Long enough for a failure to have spread, and for another thread to have begun its launch.
+constexpr Time kSettle = 500 * kMillisecond;
+
+std::optional<Waiting> wait_of(const Device& device) {
+  Waiting waiting;
+  if (device.endpoint.waiting.read(waiting) && waiting.since != 0) return waiting;
+  return std::nullopt;
+}
+
+std::vector<int> missing_ranks(const Call& call) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < call.group.size(); ++rank) {
+    if (call.watch().peer(rank) == Watch::Peer::kMissing) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// A rank that this one waits for may itself be waiting for a call that this one has skipped.
+void release_if_behind(const Device& self, const Device& peer) {
+  const auto waiting = wait_of(peer);
+  if (!waiting || waiting->group == 0 || self.local->told[peer.id] == waiting->launch) return;
+  if (launches().stage_of(waiting->launch) != Launches::Stage::kOver) return;
+  self.local->told[peer.id] = waiting->launch;
+  post_notice(peer.process.index, {waiting->launch, self.id, std::nullopt});
+}
+
+std::optional<Failure> failure_through(const Call& call, int rank) {
+  Device& device = *call.group.members[rank];
+  if (auto failure = call.launch->failure_of(device.id)) return failure;
+  if (device.local != nullptr) return std::nullopt;
+  if (const auto end = device.process.how_ended()) {
+    return Failure{cat(call.describe(rank), " is gone: ", *end)};
+  }
+  if (call.watch().peer(rank) != Watch::Peer::kMissing) return std::nullopt;
+  if (call.watch().is_collective() && call.launch->has_finished(device.id)) {
+    return Failure{cat(call.describe(rank), " skipped this call, ", call.describe(),
+                       ", and waits in a later launch")};
+  }
+  release_if_behind(call.group.self(), device);
+  return std::nullopt;
+}
+
+// If missing ranks wait for this group in programs that have not begun here, nobody can go on. All
+// must be waiting, so that the list of their launches is complete.
+std::optional<Failure> mismatch(const Call& call, bool is_last_chance) {
+  Failure failure{"", true, {call.launch->id}};
+  for (const int rank : missing_ranks(call)) {
+    const auto waiting = wait_of(*call.group.members[rank]);
+    if (!waiting || (!is_last_chance && now() - waiting->since < kSettle)) return std::nullopt;
+    if (waiting->launch == call.launch->id) continue;
+    if (waiting->group != call.group.id || waiting->launch.signature == call.launch->id.signature ||
+        launches().stage_of(waiting->launch) != Launches::Stage::kAhead) {
+      return std::nullopt;
+    }
+    failure.mismatched.push_back(waiting->launch);
+    failure.cause = cat("the ranks run different programs: ", call.describe(call.group.rank),
+                        " is in ", call.describe(), " but ", call.describe(rank), " is in ",
+                        waiting->call.str(), ". All processes must launch the same function");
+  }
+  return failure.cause.empty() ? std::nullopt : std::optional(failure);
+}
+
+Failure timeout(const Call& call) {
+  std::string who;
+  std::string elsewhere;
+  for (const int rank : missing_ranks(call)) {
+    who += cat(who.empty() ? "" : ", ", call.describe(rank));
+    const auto waiting = wait_of(*call.group.members[rank]);
+    if (waiting && rank != call.group.rank && elsewhere.empty()) {
+      elsewhere = cat("; rank ", rank, " is waiting in ", waiting->call.str());
+    }
+  }
+  // The rank that missed the launch gets this text too, and cannot tell skipping from being late.
+  const bool may_lag = call.watch().is_collective() && !call.group.is_local;
+  const char* const hint =
+      ", and gave up on it. A process that skipped this whole launch gets this error from its next "
+      "launch of the program, and catches up with one more";
+  return {cat(timed_out(settings.timeout), who.empty() ? "its peers" : who, " ",
+              call.watch().purpose(), elsewhere, "; this rank is in ", call.describe(),
+              may_lag ? hint : "")};
+}
+
+}  // namespace
+
+std::optional<Failure> diagnose(const Call& call, Time waited) {
+  for (int rank = 0; rank < call.group.size(); ++rank) {
+    if (rank != call.group.rank && call.watch().peer(rank) == Watch::Peer::kUnneeded) continue;
+    if (auto failure = failure_through(call, rank)) return failure;
+  }
+  const bool expired = static_cast<double>(waited) / kSecond > settings.timeout;
+  if (call.watch().is_collective() && !call.group.is_local && (expired || waited > kSettle)) {
+    if (auto failure = mismatch(call, expired)) return failure;
+  }
+  return expired ? std::optional(timeout(call)) : std::nullopt;
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,103 @@
+#include "cpu/runtime/notices.h"
+
+#include <cstring>
+
+#include "cpu/runtime/device_state.h"
+#include "cpu/runtime/inbox.h"
+#include "protocol/error.h"
+
+namespace jaxcoll {
+namespace {
+
+// A notice in its sender's heap. The mismatched launches follow, and then the cause.
+struct PostedNotice {
+  uint64_t next;
+  LaunchId launch;
+  int32_t device;
+  uint32_t mismatched;
+  uint32_t cause_bytes;       // 0: no failure
+  std::atomic<bool> is_read;  // by the reader; orders its reads
+
+  LaunchId* ids() { return reinterpret_cast<LaunchId*>(this + 1); }
+  char* cause() { return reinterpret_cast<char*>(ids() + mismatched); }
+};
+
+class PostOffice : public Launches::Listener {
+ public:
+  static PostOffice& get() {
+    static auto* const instance = new PostOffice;
+    return *instance;
+  }
+
+  void tell(int index, const Notice& notice) override {
+    const Failure failure = notice.failure.value_or(Failure{});
+    const Process& reader = world_.process(index);
+    const std::scoped_lock lock(sending_);
+    std::deque<Block>& sent = sent_[index];
+    for (; !sent.empty() && at(sent.front()).is_read; sent.pop_front()) pool_.give(sent.front());
+    try {
+      sent.push_back(pool_.take(sizeof(PostedNotice) + failure.cause.size() +
+                                failure.mismatched.size() * sizeof(LaunchId)));
+    } catch (const Error&) {
+      return;
+    }
+    auto* posted =
+        new (&at(sent.back())) PostedNotice{0,
+                                            notice.launch,
+                                            notice.device,
+                                            static_cast<uint32_t>(failure.mismatched.size()),
+                                            static_cast<uint32_t>(failure.cause.size()),
+                                            false};
+    std::ranges::copy(failure.mismatched, posted->ids());
+    std::ranges::copy(failure.cause, posted->cause());
+    post(reader.header().notices, *posted);
+    ++reader.header().notice_count;
+  }
+
+  void clean_up(LaunchId launch, int device) override {
+    const auto is_dead = [&](const Message& message) {
+      return message.launch == launch && (message.sender == device || message.receiver == device);
+    };
+    drop_messages(is_dead);
+  }
+
+  void collect() {
+    ProcessHeader& header = world_.self().header();
+    if (header.notice_count == collected_) return;
+    const std::scoped_lock lock(reading_);
+    const uint64_t count = header.notice_count;
+    for (PostedNotice* posted : empty_inbox<PostedNotice>(header.notices)) {
+      Notice notice{posted->launch, posted->device, std::nullopt};
+      if (posted->cause_bytes > 0) {
+        notice.failure = Failure{{posted->cause(), posted->cause_bytes},
+                                 false,
+                                 {posted->ids(), posted->ids() + posted->mismatched}};
+      }
+      posted->is_read = true;
+      launches.hear(notice);
+    }
+    collected_ = count;  // only now, so that another thread waits for the lock meanwhile
+  }
+
+  Launches launches{*this};
+
+ private:
+  PostedNotice& at(Block block) { return *world_.self().segment.at<PostedNotice>(block.offset); }
+
+  World& world_ = World::get();
+  std::mutex sending_;
+  Pool pool_{world_.heap(), 0};
+  std::map<int, std::deque<Block>> sent_;  // by reader, oldest first
+  std::mutex reading_;
+  std::atomic<uint64_t> collected_{0};
+};
+
+}  // namespace
+
+Launches& launches() { return PostOffice::get().launches; }
+
+void post_notice(int process, const Notice& notice) { PostOffice::get().tell(process, notice); }
+
+void collect_notices() { PostOffice::get().collect(); }
+
+}  // namespace jaxcoll

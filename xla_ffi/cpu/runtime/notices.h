@@ -1,0 +1,17 @@
+// Carries notices about launches between processes, since XLA tells peers nothing.
+#pragma once
+
+#include "cpu/runtime/launches.h"
+
+namespace jaxcoll {
+
+// Those of this process.
+Launches& launches();
+
+// Never throws. Without memory for the notice, the peer waits until its timeout.
+void post_notice(int process, const Notice& notice);
+
+// Passes on to `launches()` all that were posted before this call. Cheap if there are none.
+void collect_notices();
+
+}  // namespace jaxcoll
