@@ -26,7 +26,7 @@ def exported():
 
 def send():
     on_each(lambda x: jaxcoll.send(jaxcoll.create_token(), x, 0, "x"), make_mesh(2)).lower(
-        np.ones(2)
+        np.ones((2, 37))  # a shape that JAX has no abstract evaluation cached for
     )
 
 

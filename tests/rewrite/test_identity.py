@@ -27,7 +27,7 @@ def three_sums(constant=0, logs=None, scope=jax.named_scope):
         sums = [scope(f"sum{i}")(jaxcoll.psum)((x + constant) * 10**i, "x") for i in range(3)]
         if logs is not None:
             jax.debug.callback(lambda _: None, sums[logs])
-        return sums[0] - sums[1] * sums[2]
+        return sums[0] - sums[1] * sums[2] + jnp.argmax(x) + sums[2].sum()
 
     return on_each(function, make_mesh(2))
 

@@ -18,7 +18,8 @@ def in_order_of_use(module: schema.Module) -> Iterator[schema.Instruction]:
         operands = instruction.operand_ids
         if instruction.opcode != "fusion" or len(operands) < 2:
             return operands
-        fused = walk(instruction.called_computation_ids[0])
+        body = computations[instruction.called_computation_ids[0]]
+        fused = _after_inputs(body, [body.root_id], inputs)
         return [operands[i.parameter_number] for i in fused if i.opcode == "parameter"]
 
     def walk(computation_id: int) -> Iterator[schema.Instruction]:
