@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 from jobs import run_program
-from programs.exported import exported_layer
+from programs.exported import exported_layer, exported_quantized
 from support import make_mesh
 
 import jaxcoll
@@ -109,6 +109,18 @@ def test_a_layer_is_exported_once_and_runs_at_any_size_in_a_new_process(tmp_path
 
 def test_the_stored_program_of_format_1_still_runs(request):
     run_program("exported", "layer_at_many_sizes", request.path.parent / "data/layer-v1.jaxcoll")
+
+
+@pytest.mark.parametrize("name", ["options", "quantized"])
+def test_stored_matmuls_still_run(request, name):
+    path = request.path.parent / f"data/{name}-v1.jaxcoll"
+    run_program("exported", f"{name}_at_many_sizes", path)
+
+
+def test_a_quantized_argument_is_exported(tmp_path):
+    path = tmp_path / "quantized.jaxcoll"
+    path.write_bytes(exported_quantized(make_mesh(2)).serialize())
+    run_program("exported", "quantized_at_many_sizes", path)
 
 
 @pytest.mark.parametrize("case", ["everything_else", "stock_export"])

@@ -190,7 +190,8 @@ def test_dot_general(left, right, dimensions):
     ("types", "options", "is_native"),
     [
         ((BF16, BF16), {}, True),
-        ((BF16, F32), {"precision": "highest"}, True),
+        ((F32, BF16), {"precision": "highest"}, True),
+        ((F32, F32), {}, False),
         ((BF16, BF16), {"preferred_element_type": F32}, True),
         ((BF16, BF16), {"precision": "BF16_BF16_F32"}, False),
         ((np.int8, np.int8), {"preferred_element_type": np.int32}, False),

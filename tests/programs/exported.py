@@ -72,6 +72,73 @@ def layer_at_many_sizes(path):
         program.call(x[:, :4], weights)
 
 
+def _options_inputs(rows):
+    values = (np.sin(distinct(rows, 24)) * 9).astype(jnp.float8_e4m3fn)
+    weight = (np.cos(distinct(24, 6)) * 99).astype(np.int8)
+    return values, weight, distinct(rows, 4) / 8, distinct(4, 1) / 4, distinct(6)
+
+
+def exported_options(mesh):
+    """tests/export/data/options-v1.jaxcoll holds this, with the matmul targets of version 1."""
+
+    def layer(a, b, a_scale, b_scale, bias):
+        options = {"block_size": 8, "bias": bias, "result_scale": 0.5, "out_dtype": np.float32}
+        summed = jaxcoll.fused_scaled_matmul_reduce_scatter(
+            a, b, a_scale, b_scale, "x", reduce_op="avg", num_rows=1, scatter_dimension=1, **options
+        )
+        y, gathered = jaxcoll.fused_all_gather_scaled_matmul(
+            a, b.T, a_scale, b_scale.T, "x", transpose_b=True, return_gathered=True, **options
+        )
+        return summed, y, gathered
+
+    columns, inputs = P(None, "x"), _options_inputs(1)
+    in_specs = columns, P("x"), columns, P("x"), P()
+    rows = spec("m, 24", inputs[0].dtype)
+    shapes = rows, inputs[1], jax.ShapeDtypeStruct((rows.shape[0], 4), np.float32), *inputs[3:]
+    return jaxcoll.export(layer, mesh=mesh, in_specs=in_specs, out_specs=columns)(*shapes)
+
+
+def options_at_many_sizes(path):
+    program = jaxcoll.deserialize(Path(path).read_bytes(), mesh=make_mesh(2, seed=1))
+    blocks = np.repeat(np.arange(4), [8, 4, 8, 4])
+    for rows in 1, 5:
+        a, b, a_scale, b_scale, bias = inputs = _options_inputs(rows)
+        summed, y, gathered = program.call(*inputs)
+        left, right = a.astype(float) * a_scale[:, blocks], b * b_scale[blocks]
+        assert_close(summed, (left @ right / 2 + bias) / 2 * (np.arange(rows) < 1)[:, None], 1e-6)
+        products = [np.vstack(np.hsplit(left, 2)) @ half + bias for half in np.vsplit(right, 2)]
+        assert_close(y, np.hstack(products) / 2, 1e-6)
+        assert_close(gathered, np.tile(np.vstack(np.hsplit(a, 2)), 2), 0)
+
+
+def _weight(mesh):
+    return jaxcoll.Quantized.of(np.sin(distinct(24, 6)), np.int8, block=(8, 4)).shard(mesh, P("x"))
+
+
+def exported_quantized(mesh):
+    """tests/export/data/quantized-v1.jaxcoll holds this, with the matmul's target of version 2."""
+
+    def layer(x, up, down):
+        hidden = jaxcoll.matmul(x, up, compute_dtype=np.int8)
+        return jaxcoll.fused_matmul_all_reduce(hidden, down, "x")
+
+    down = _weight(mesh)
+    options = {"mesh": mesh, "in_specs": (P(), P(None, "x"), down.spec), "out_specs": P()}
+    return jaxcoll.export(layer, **options)(spec("m, 16"), spec("16, 24"), down)
+
+
+def quantized_at_many_sizes(path):
+    mesh = make_mesh(2, seed=1)
+    program = jaxcoll.deserialize(Path(path).read_bytes(), mesh=mesh)
+    up, down = np.cos(distinct(16, 24) ** 2), _weight(mesh)
+    both = up @ np.asarray(down.dequantize())
+    for rows in 1, 7:
+        x = np.sin(distinct(rows, 16) ** 2)
+        assert_close(program.call(x, up, down), x @ both, 0.02)
+    gradient = jax.grad(lambda x: program.call(x, up, down)[:, 0].sum())(x)
+    assert_close(gradient, np.tile(both[:, 0], (7, 1)), 0.02)
+
+
 def everything_else():
     mesh = make_mesh(2, 2, seed=4)
     both = P(("x", "y"))

@@ -105,9 +105,10 @@ def _with_lax(operands: _Operands, group: Group, rows: tracing.Dim, repeat: int)
     sources = _streams(send, group.size, length, 0) // repeat
     targets = _streams(recv, group.size, length, rows)
     writes = jnp.zeros(rows, jnp.int32).at[targets].add(1, mode="drop")
-    twice = jax.lax.pmax(writes, group.axes, axis_index_groups=group.index_groups) > 1
+    if group.axes:
+        writes = jax.lax.pmax(writes, group.axes, axis_index_groups=group.index_groups)
     message = "row {} of the output would be written twice"
-    targets += checks.check(group, twice, message, jnp.arange(rows))
+    targets += checks.check(group, writes > 1, message, jnp.arange(rows))
     return out.at[targets].set(permute.lax_exchange(x[sources], group, 0, 0), mode="drop")
 
 

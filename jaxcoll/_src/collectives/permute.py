@@ -167,6 +167,8 @@ def broadcast(x: Any, axis_name: AxisName, root: int) -> Any:
     root = tracing.static_int(group.op, "root", root)
     if not 0 <= root < group.size:
         raise ValueError(f"broadcast: root={root} is out of range for a group of {group.size}")
+    if not group.axes:
+        return x
     if not group.on_mesh:
         return jax.tree.map(lambda leaf: lax.all_gather(leaf, group.axes)[root], x)
     return tracing.map_arrays(

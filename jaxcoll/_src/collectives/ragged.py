@@ -1,5 +1,6 @@
 """ragged_all_to_all."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -47,6 +48,13 @@ def ragged_all_to_all(
     shapes = {name: values.shape for name, values in zip(lists, mine, strict=True)}
     if len(set(shapes.values())) > 1 or mine[0].ndim != 1 or mine[0].size == 0:
         raise ValueError(f"{group.op}: {shapes} must be one-dimensional, equal and not empty")
+    return _exchange(operand, output, mine, group)
+
+
+@partial(jax.jit, static_argnums=3, inline=True)  # or a call outside jit compiles each step
+def _exchange(
+    operand: jax.Array, output: jax.Array, mine: list[jax.Array], group: Group
+) -> jax.Array:
     slices = tracing.divide(group.op, "send_sizes", mine[0].size, group.size)
 
     # Every rank sees every list, so all find the same mistake. Indexed [list, rank, peer, slice].

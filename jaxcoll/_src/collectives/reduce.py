@@ -46,6 +46,8 @@ def _all_reduce(op: str, kind: str, x: Any, axis_name: AxisName, index_groups: I
     is_sum = kind in ("sum", "mean")
 
     def reduce_leaf(leaf: Any) -> Any:
+        if not group.axes and not is_sum:  # which lax refuses for a varying value
+            return leaf
         # lax multiplies a constant out while tracing, and `psum(1, axis)` is used as a size.
         is_constant_sum = is_sum and group.is_even and not isinstance(leaf, Tracer)
         if not group.on_mesh or is_constant_sum or tracing.is_deferred_sum(leaf):

@@ -159,6 +159,8 @@ def resolve(
 def resolve_on_mesh(op: str, axis_name: AxisName) -> Group:
     """For ops that have no meaning over an axis of vmap."""
     group = resolve(op, axis_name)
+    if not group.axes and manual_axes():
+        return replace(group, on_mesh=True)  # each device is its own only peer
     if not group.on_mesh:
         raise ValueError(f"{op}: axis_name={axis_name!r} must name axes of jax.shard_map's mesh")
     return group

@@ -202,7 +202,8 @@ class _Lowerings:
     def lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
         group: Group = params["group"]
         mesh: Any = jax_private.mesh_of(ctx) if group.on_mesh else None
-        if not (group.axes or group.is_alone) and not jax_private.is_for_one_device(ctx):
+        is_of_all_devices = not (group.axes or group.on_mesh or group.is_alone or self.is_local)
+        if is_of_all_devices and not jax_private.is_for_one_device(ctx):
             raise ValueError(
                 f"{group.op}: axis_name=None is for one-device programs. "
                 "Inside jax.shard_map, name an axis"

@@ -75,6 +75,8 @@ def move_to(exported: Exported, devices: Sequence[int]) -> Exported:
         if is_call and ir.StringAttr(attributes["call_target_name"]).value in _native.targets():
             entries: Any = ir.DictAttr(attributes[jax_private.FFI_ATTRIBUTES])
             config = {entry.name: entry.attr for entry in entries}
+            if "launch_devices" in config:  # a call without a group has no table
+                return ir.WalkResult.ADVANCE
             config["devices"] = ir.DenseI64ArrayAttr.get(list(devices))
             attributes[jax_private.FFI_ATTRIBUTES] = ir.DictAttr.get(config)
         return ir.WalkResult.ADVANCE

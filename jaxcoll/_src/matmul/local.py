@@ -124,6 +124,7 @@ def dot_general(
         or (preferred_element_type is not None and preferred_element_type not in scaling.PLAIN)
         or batched[0]
         or names_algorithm
+        or _is_narrow(b, contracted[1])
         or jax.default_backend() != "cpu"
     ):
         return lax.dot_general(
@@ -144,6 +145,12 @@ def dot_general(
     form = Form("none", False, dtype, 0, a_blocks, b_blocks, compute_dtype=compute_dtype)
     x = Operands(a, a_scale, b, b_scale)
     return _dot_general(x, group, form, (contracted, batched), out_sharding)
+
+
+def _is_narrow(b: jax.Array, contracted: tuple[int, ...]) -> bool:
+    """XLA has faster loops for an f32 product with this few columns."""
+    columns = math.prod(b.shape[d] for d in _others(b, contracted))
+    return b.dtype == F32 and tracing.surely_above(8, columns)
 
 
 def _indexes(dimensions: Any) -> tuple[int, ...]:

@@ -1,0 +1,213 @@
+"""Uses that would give wrong numbers or a slow program without a word."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from references import BF16, E4M3, codes, dequantized, normal, rounded, scales
+from support import assert_close, make_mesh, on_each, run
+
+import jaxcoll
+from jaxcoll import Quantized
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+F32 = np.float32
+scaled = partial(jaxcoll.fused_scaled_matmul_reduce_scatter, axis_name=(), out_dtype=F32)
+
+
+def test_the_readmes_example_trains():
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    assert "jax.make_mesh" in example
+    check = """
+first = float(jnp.mean(target**2))
+assert loss < first / 50, (first, loss)
+assert jnp.mean((jaxcoll.matmul(x, served, out_sharding=jax.P()) - target) ** 2) < first / 50
+assert "jaxcoll_v2_matmul" in step.lower(w, x, target).as_text()
+"""
+    subprocess.run([sys.executable, "-W", "error", "-c", example + check], check=True, timeout=60)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_gradients_need_no_loss_scaling(backend, dtype):
+    a, b, target = normal(16, 64, dtype=dtype), normal(64, 32, dtype=dtype, seed=1), normal(16, 32)
+    layer = jax.shard_map(
+        partial(jaxcoll.fused_matmul_reduce_scatter, axis_name="x", compute_dtype=E4M3),
+        mesh=make_mesh(2),
+        in_specs=(jax.P(None, "x"), jax.P("x")),
+        out_specs=jax.P("x"),
+    )
+    gradients = jax.jit(jax.grad(lambda a, b, f: f * jnp.mean((layer(a, b) - target) ** 2), (0, 1)))
+    error = 2 * (a.astype(float) @ b.astype(float) - target) / target.size
+    for factor in 1e-12, 1.0, 1e12:
+        expected = error @ b.astype(float).T, a.astype(float).T @ error
+        for actual, wanted in zip(gradients(a, b, factor), expected, strict=True):
+            assert actual.dtype == dtype
+            difference = np.asarray(actual, float) / factor - wanted
+            assert np.linalg.norm(difference) < 0.07 * np.linalg.norm(wanted)
+
+
+def test_the_gradient_passes_straight_through():
+    a, b, weights = normal(5, 16), normal(16, 3, seed=1), normal(5, 3, seed=2)
+    _, backward = jax.vjp(partial(jaxcoll.matmul, compute_dtype=E4M3), a, b)
+    of_a, of_b = backward(weights)
+    assert_close(of_a, weights @ rounded(b, E4M3, 0).T, 1e-6)
+    assert_close(of_b, rounded(a, E4M3, 1).T @ weights, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, np.int8])
+def test_a_gradient_through_quantizing_warns_each_time(dtype):
+    def pair(a):
+        values, scale = jaxcoll.quantize(a, dtype)
+        return scaled(values, values, scale, scale).sum()
+
+    def whole(a, hold=lambda w: w):
+        return jaxcoll.matmul(a, hold(Quantized.of(a, dtype))).sum()
+
+    a = normal(4, 4)
+    for loss in pair, whole, whole:
+        with pytest.warns(UserWarning, match="compute_dtype"):
+            jax.make_jaxpr(jax.grad(loss))(a)
+    jax.make_jaxpr(jax.grad(jax.jit(partial(whole, hold=lax.stop_gradient))))(a)
+    jax.make_jaxpr(jax.grad(lambda a: (Quantized.of(a, dtype), a.sum())[1]))(a)
+    jax.make_jaxpr(lambda a: jax.jvp(whole, (a,), (a,)))(a)
+
+
+def test_a_guessed_block_length_warns_each_time():
+    a, (b, scale) = codes(2, 960), jaxcoll.quantize(normal(128, 960), block=(128, 128))
+    multiply = partial(scaled, a, b, 1.0, scale, transpose_b=True)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="blocks of 120.*block_size=128") as caught:
+            guessed = multiply()
+    assert caught[0].filename == __file__
+    assert_close(multiply(block_size=120), guessed, 0)
+    for block_size in 128, (128, 128):
+        expected = a.astype(float) @ dequantized(b, scale, (128, 128)).T
+        assert_close(multiply(block_size=block_size), expected, 1e-5)
+    with pytest.raises(ValueError, match=r"into blocks of 64, but b_scale has shape \(1, 8\)"):
+        multiply(block_size=(128, 64))
+
+
+def test_a_uint8_scale_warns():
+    a, exponents = codes(2, 2), np.full((2, 1), 125, np.uint8)
+    with pytest.warns(UserWarning, match="a_scale is uint8.*e8m0") as caught:
+        scaled(a, a, exponents, 1)
+    assert caught[0].filename == __file__
+    y = scaled(a, a, exponents.view(jnp.float8_e8m0fnu), 1)
+    assert_close(y, a.astype(float) @ a.astype(float) / 4, 1e-6)
+
+
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("given", [(6,), (6, 1)])
+def test_a_vector_scales_rows_or_output_columns(transpose_b, given):
+    a, b, a_scale, b_scale = codes(2, 3, 6), codes(6, 6, seed=2), scales(*given), scales(6, seed=3)
+    y = scaled(a, b, a_scale, b_scale, transpose_b=transpose_b)
+    product = a.astype(float) @ (b.T if transpose_b else b).astype(float)
+    assert_close(y, product * a_scale.reshape(2, 3, 1) * b_scale, 1e-6)
+
+
+def test_the_scaled_ops_name_what_is_wrong_with_their_operands():
+    a = normal(4, 4)
+    with pytest.raises(TypeError, match="order of the arguments is a, b, a_scale, b_scale"):
+        scaled(*jaxcoll.quantize(a), *jaxcoll.quantize(a))
+    with pytest.raises(TypeError, match="fused_matmul_reduce_scatter takes plain floats"):
+        scaled(a.astype(BF16), codes(4, 4), 1, 1)
+    with pytest.raises(TypeError, match="b is a Quantized.*Use fused_matmul_reduce_scatter"):
+        scaled(codes(4, 4), Quantized.of(a), 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "products"),
+    [("dots_saveable", 1), ("dots_with_no_batch_dims_saveable", 1), ("nothing_saveable", 2)],
+)
+def test_checkpoint_policies_see_a_dot(policy, products):
+    @partial(jax.checkpoint, policy=getattr(jax.checkpoint_policies, policy))
+    def layer(a, b):
+        return jnp.sin(jaxcoll.fused_matmul_reduce_scatter(a, b, "x"))
+
+    a, b = normal(2, 4, 3), normal(2, 3, 5, seed=1)
+    step = jax.jit(jax.value_and_grad(lambda a: on_each(layer, make_mesh(2))(a, b).sum()))
+    assert step.lower(a).as_text().count('collective = "reduce_scatter"') == products
+    assert_close(step(a)[1], np.cos((a @ b).sum(0)) @ b.swapaxes(1, 2), 1e-5)
+
+
+@pytest.fixture
+def compilations():
+    names = []
+
+    def listener(event, duration_secs, **_):
+        names.extend([event] * event.endswith("backend_compile_duration"))
+
+    def count(function):
+        names.clear()
+        jax.block_until_ready(function())
+        return len(names)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield count
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_a_call_without_jit_compiles_once(compilations):
+    x, values, scale = normal(7, 21), codes(21, 11), scales(11)
+    dimensions = ((0,), (0,)), ((), ())
+    for call in (
+        lambda: Quantized.of(x, block=(4, 4)).dequantize(),
+        lambda: jaxcoll.quantize(x),
+        lambda: jaxcoll.matmul(x, Quantized(values, scale), bias=scale, compute_dtype=E4M3),
+        lambda: jaxcoll.dot_general(x, x, dimensions, compute_dtype=np.int8),
+    ):
+        assert 1 <= compilations(call) <= 6  # with one for each NumPy array that JAX takes in
+        assert compilations(call) == 0
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, n: jaxcoll.ragged_all_to_all(x, x, n, n * 0 + 1, n, n * 0 + 1, axis_name="x"),
+        lambda x, n: jaxcoll.fused_matmul_all_reduce(x, x, "x", compute_dtype=E4M3),
+    ],
+)
+def test_a_shard_map_without_jit_compiles_a_few_programs(compilations, op):
+    """JAX compiles each step of such a shard_map on every call, so an op must be a few steps."""
+    specs = {"mesh": make_mesh(2), "in_specs": jax.P("x"), "out_specs": jax.P("x")}
+    inputs = normal(4, 2), np.array([0, 0, 1, 1], np.int32)
+    frame = compilations(lambda: jax.shard_map(lambda x, n: (n * 0 + 1, x), **specs)(*inputs))
+    assert compilations(lambda: jax.shard_map(op, **specs)(*inputs)) <= frame + 6
+
+
+def test_no_axes_are_a_group_of_one_in_every_op():
+    first, one = np.array([0]), np.array([1])
+
+    def program(x):
+        token = jaxcoll.send(jaxcoll.create_token(), x, 0, ())
+        return [
+            *(op(x, ()) for op in (jaxcoll.psum, jaxcoll.pmean, jaxcoll.pmax, jaxcoll.pmin)),
+            *(op(x, (), tiled=True) for op in (jaxcoll.all_gather, jaxcoll.psum_scatter)),
+            jaxcoll.all_to_all(x, (), 0, 1, tiled=True),
+            jaxcoll.ppermute(x, (), [(0, 0)]),
+            jaxcoll.broadcast(x, (), 0),
+            jaxcoll.ragged_all_to_all(x, 0 * x, first, one, first, one, axis_name=()),
+            jaxcoll.combine(*jaxcoll.dispatch(x, one, (), capacity=2), ()),
+            jaxcoll.recv(token, x, 0, ())[1],
+        ]
+
+    x, mesh = normal(2, 1, 3), make_mesh(2)
+    for result in run(program, mesh, x):
+        assert_close(result, x, 0)
+    with jaxcoll.symmetric_zeros((1, 3), F32, mesh) as buf:
+        put = jax.shard_map(
+            lambda buf, x: jaxcoll.barrier(jaxcoll.put(buf, x[0], 0, ()), ()),
+            mesh=mesh,
+            in_specs=(buf.spec, jax.P("x")),
+            out_specs=buf.spec,
+        )
+        assert_close(jax.jit(put)(buf, x).to_array(), x, 0)
