@@ -1,4 +1,4 @@
-"""The GPU rows of the benchmark: `python -m bench.gpu [gemm] [collectives]`.
+"""The GPU rows of the benchmark: `python -m bench.gpu [gemm] [ops] [collectives]`.
 
 One process uses all visible GPUs. Each result is checked against its peer's before it is timed.
 """
@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,12 +23,19 @@ from jaxcoll._src.timing import format_seconds
 Contenders = Mapping[str, Callable[[], Any]]
 Row = tuple[str, Contenders, int]  # the case, who runs it, and the ops in one call
 
-_SHAPES = [(8192, 8192, 8192), (2048, 2048, 2048), (512, 7168, 4096), (16, 7168, 4096)]
+_SHAPES = [(16, 7168, 4096), (4096, 7168, 4096)]
 _SIZES = [1 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
 _TURNS = 20
+_LAYERS = 8
+# The blocks that share a scale, in `a` and in the (N, K) weight.
+_SCALES: dict[str, Any] = {
+    "tensor": ((None, None), (None, None)),
+    "row": ((1, None), (1, None)),
+    "block": ((1, 128), (128, 128)),
+}
 
 
-def _on_each(function: Callable[..., Any], mesh: Mesh, *arrays: np.ndarray) -> Callable[[], Any]:
+def _on_each(function: Callable[..., Any], mesh: Mesh, *arrays: Any) -> Callable[[], Any]:
     """Gives every device its share of each array's rows."""
     spec = jax.P("x")
     placed = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
@@ -68,89 +76,180 @@ def _collective_rows(mesh: Mesh, sizes: list[int]) -> Iterator[Row]:
             yield f"{name} {size >> 10} KiB", runs, _TURNS
 
 
-def _fused(a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-    return jaxcoll.fused_scaled_matmul_reduce_scatter(
-        a, b, scale[0], scale[0], "x", transpose_b=True
+def _fused(kind: str, a: Any, a_scale: Any, b: Any, b_scale: Any) -> jax.Array:
+    a, b = map(jaxcoll.Quantized, (a, b), (a_scale, b_scale), _SCALES[kind])
+    return jaxcoll.fused_matmul_reduce_scatter(
+        a, b, "x", transpose_b=True, partial_dtype="bfloat16"
     )
 
 
-def _plain(a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-    """The form that XLA turns into a scaled fp8 GEMM."""
-    left, right = (x.astype(jnp.float32) * scale[0] for x in (a, b))
-    y = lax.dot_general(left, right, (((1,), (1,)), ((), ())))
-    return lax.psum_scatter(y, "x", tiled=True).astype(jnp.bfloat16)
+def _plain(kind: str, a: Any, a_scale: Any, b: Any, b_scale: Any) -> jax.Array:
+    """XLA's dot takes fp8 if the scales can wait until after it, and else at best bf16."""
+    if kind == "block":
+        a = (a.astype(jnp.float32) * a_scale.repeat(128, 1)).astype(jnp.bfloat16)
+        b = (b.astype(jnp.float32) * b_scale.repeat(128, 0).repeat(128, 1)).astype(jnp.bfloat16)
+        y = a @ b.T
+    else:
+        y = jnp.dot(a, b.T, preferred_element_type=jnp.float32) * a_scale * b_scale.T
+    return lax.psum_scatter(y.astype(jnp.bfloat16), "x", tiled=True)
 
 
-def _with_torch(a: np.ndarray, b: np.ndarray, scale: float) -> Contenders:
+def _layers(op: Callable[..., jax.Array], a: Any, a_scale: Any, b_scale: Any, *weights: Any) -> Any:
+    return [op(a, a_scale, b, b_scale) for b in weights]
+
+
+def _with_torch(kind: str, *arrays: np.ndarray) -> Contenders:
+    """In a CUDA graph, as XLA runs the others."""
     try:
         import torch  # type: ignore[import-not-found, unused-ignore]
     except ImportError:
         return {}
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         return {}
-    left, right = (
-        torch.from_numpy(x.view(np.uint8)).cuda().view(torch.float8_e4m3fn) for x in (a, b)
+    a, *weights = (
+        torch.from_numpy(x.view(np.uint8)).cuda().view(torch.float8_e4m3fn)
+        for x in (arrays[0], *arrays[3:])
     )
-    factor = torch.tensor(scale, device="cuda")
+    a_scale, b_scale = (torch.from_numpy(x).cuda() for x in arrays[1:3])
+    if kind == "block":
+        a_scale = a_scale.T.contiguous().T
 
     def multiply() -> Any:
-        y = torch._scaled_mm(left, right.T, factor, factor, out_dtype=torch.bfloat16)
-        torch.cuda.synchronize()
-        return y
+        options = {"scale_a": a_scale, "scale_b": b_scale.T, "out_dtype": torch.bfloat16}
+        return [torch._scaled_mm(a, b.T, **options) for b in weights]
 
-    return {"torch": multiply}
+    multiply()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = multiply()
+
+    def replay() -> Any:
+        graph.replay()
+        torch.cuda.synchronize()
+        return results
+
+    return {"torch": replay}
 
 
 def _matmul_rows(mesh: Mesh, shapes: list[tuple[int, int, int]]) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
     for m, k, n in shapes:
         m = -(-m // mesh.size) * mesh.size
-        a, b = (_integers((mesh.size * rows, k), jnp.float8_e4m3fn) for rows in (m, n))
-        scale = np.full(mesh.size, 0.5, np.float32)
-        runs = {
-            "jaxcoll": _on_each(_fused, mesh, a, b, scale),
-            "lax": _on_each(_plain, mesh, a, b, scale),
-            **(_with_torch(a, b, 0.5) if mesh.size == 1 else {}),
-        }
-        yield f"fp8 {m}x{k}x{n}, W={mesh.size}", runs, 1
+        a, b = (
+            rng.standard_normal((mesh.size * rows, k), np.float32).astype(jnp.float8_e4m3fn)
+            for rows in (m, n)
+        )
+        weights = [np.roll(b, layer, 0) for layer in range(_LAYERS)]
+        for kind, blocks in _SCALES.items():
+            scales = [
+                rng.uniform(0.5, 1.5, (mesh.size * rows // (tall or rows), k // (wide or k)))
+                for rows, (tall, wide) in zip((m, n), blocks, strict=True)
+            ]
+            arrays = a, *(scale.astype(np.float32) for scale in scales), *weights
+            runs = {
+                who: _on_each(partial(_layers, partial(op, kind)), mesh, *arrays)
+                for who, op in (("jaxcoll", _fused), ("lax", _plain))
+            }
+            runs.update(_with_torch(kind, *arrays) if mesh.size == 1 else {})
+            yield f"fp8 {m}x{k}x{n}, {kind} scales, W={mesh.size}", runs, _LAYERS
 
 
-def _measure(case: str, runs: Contenders, ops: int) -> None:
-    wanted = np.asarray(runs["lax"](), np.float32)
-    for who, run in runs.items():
-        result = run()
-        actual = np.asarray(result.float().cpu() if who == "torch" else result, np.float32)
-        if not np.abs(actual - wanted).max() <= np.abs(wanted).max() / 128:
+def _op_rows(mesh: Mesh, sizes: list[tuple[int, int]]) -> Iterator[Row]:
+    """Ops to oneself, unrolled so that one graph has them all. XLA's kernel copies and negates."""
+
+    def repeat(op: Callable[[Any], Any], turns: int, x: Any) -> Any:
+        for _ in range(turns):
+            x = op(x)
+        return x
+
+    def puts(turns: int, buf: Any, x: jax.Array) -> jax.Array:
+        buf = repeat(lambda buf: jaxcoll.put(buf, x, 0, "x"), turns, buf)
+        return jaxcoll.get(buf, 0, "x", size=1)[1]
+
+    def copies(turns: int, x: jax.Array) -> jax.Array:
+        return repeat(lambda x: lax.optimization_barrier(-x), turns, x)[:1]
+
+    for size, turns in sizes:
+        x = _integers((size // 4,), np.float32) + 3
+        plain = _on_each(partial(copies, turns), mesh, x)
+        with jaxcoll.symmetric_zeros(x.shape, x.dtype, mesh) as buf:
+            ours = _on_each(partial(puts, turns), mesh, buf, x)
+            yield f"put {size >> 10} KiB, W=1", {"jaxcoll": ours, "lax": plain}, turns
+
+
+def _measure(case: str, runs: Contenders, ops: int) -> dict[str, float]:
+    """Returns the speed-up over each peer."""
+
+    def last_result(who: str) -> np.ndarray:
+        y = runs[who]()
+        y = y[-1] if isinstance(y, list) else y
+        return np.asarray(y.float().cpu() if who == "torch" else y, np.float32)
+
+    wanted = last_result("lax")
+    for who in runs:
+        if not np.abs(last_result(who) - wanted).max() <= np.abs(wanted).max() / 64:
             sys.exit(f"{case}: {who} and lax disagree")
     times = jaxcoll.compare(runs)
-    cells = "  ".join(f"{who} {format_seconds(t.median / ops):>8}" for who, t in times.items())
-    print(f"{case:<28} {cells}  {times.speedup('jaxcoll', over='lax'):.2f}x", flush=True)
+    ratios = {who: times.speedup("jaxcoll", over=who) for who in runs if who != "jaxcoll"}
+    cells = [f"{who} {format_seconds(t.median / ops):>8}" for who, t in times.items()]
+    cells += [f"vs {who} {ratio:.2f}x" for who, ratio in ratios.items()]
+    print(f"{case:<40}", "  ".join(cells), flush=True)
+    return ratios
+
+
+def _plot(title: str, ratios: Mapping[str, Mapping[str, float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.3 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    for peer, shift in ("lax", -0.2), ("torch", 0.2):
+        bars = {y + shift: row[peer] for y, row in enumerate(ratios.values()) if peer in row}
+        if bars:
+            axes.barh(list(bars), list(bars.values()), 0.4, label=f"vs {peer}")
+    axes.set_yticks(range(len(ratios)), list(ratios))
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(title=title, xlabel="jaxcoll's speed-up")
+    axes.legend()
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
+    kinds = ["gemm", "ops", "collectives"]
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("rows", nargs="*", help="gemm (on one GPU), collectives; default: both")
+    parser.add_argument(
+        "rows", nargs="*", help="gemm and ops (on one GPU), collectives; default: all"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the ratios; needs matplotlib"
+    )
     parser.add_argument("--check", action="store_true", help="tiny cases, on any platform")
     arguments = parser.parse_args()
-    wanted = arguments.rows or ["gemm", "collectives"]
-    if unknown := set(wanted) - {"gemm", "collectives"}:
+    wanted = arguments.rows or kinds
+    if unknown := set(wanted) - set(kinds):
         parser.error(f"there are no rows called {', '.join(sorted(unknown))}")
     os.environ["JAXCOLL_BACKEND"] = "native"
     devices = np.array(jax.devices())
     if devices[0].platform != "gpu" and not arguments.check:
         sys.exit("JAX finds no GPU")
-    shapes, sizes = ([(16, 32, 16)], _SIZES[:1]) if arguments.check else (_SHAPES, _SIZES)
+    shapes, sizes, puts = _SHAPES, _SIZES, [(1 << 10, 400), (256 << 20, 10)]  # bytes and turns
+    if arguments.check:
+        shapes, sizes, puts = [(16, 256, 128)], _SIZES[:1], [(1 << 10, 2)]
     errors = os.environ.get("JAXCOLL_CUDA_ERRORS", "immediate")
-    print(f"{devices.size} x {devices[0].device_kind}, jax {jax.__version__}, {errors} errors")
+    title = f"{devices.size} x {devices[0].device_kind}, jax {jax.__version__}, {errors} errors"
+    print(title)
 
-    suites = [_matmul_rows(Mesh(devices[:1], "x"), shapes)] if "gemm" in wanted else []
+    one = Mesh(devices[:1], "x")
+    suites = [_matmul_rows(one, shapes)] if "gemm" in wanted else []
+    suites += [_op_rows(one, puts)] if "ops" in wanted else []
     if "collectives" in wanted and devices.size == 1:
         print("The collectives need two or more GPUs.")
     elif "collectives" in wanted:
         mesh = Mesh(devices, "x")
         suites += [_collective_rows(mesh, sizes), _matmul_rows(mesh, shapes)]
-    for suite in suites:
-        for row in suite:
-            _measure(*row)
+    ratios = {case: _measure(case, runs, ops) for suite in suites for case, runs, ops in suite}
+    if arguments.plot:
+        _plot(title, ratios, arguments.plot)
 
 
 if __name__ == "__main__":

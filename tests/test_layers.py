@@ -23,7 +23,7 @@ INCLUDES = {
 # The same for jaxcoll/_src. "" is its __init__, and "public" the package itself.
 IMPORTS = {
     "core": set(),
-    "cuda": {"core"},
+    "cuda": {"rewrite", "core"},
     "collectives": {"core"},
     "rewrite": {"core"},
     "matmul": {"collectives", "core"},

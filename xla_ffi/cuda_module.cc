@@ -6,9 +6,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "cuda/gpu.h"
+#include "cuda/launch.h"
 #include "cuda/memory.h"
-#include "handlers/entry.h"
+#include "handlers/capsules.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -24,13 +24,9 @@ void bind_setup(nb::module_& module) {
   module.attr("MAX_DEVICES") = kMaxDevices;
   module.attr("MAX_DIMS") = kMaxDims;
   module.attr("WINDOW_BYTES") = sizeof(Window);
-  module.def("targets", [] {
-    nb::typed<nb::dict, nb::str, nb::object> targets;
-    for (const auto& [name, handler] : handlers()) {
-      targets[name] = nb::capsule(reinterpret_cast<void*>(handler));
-    }
-    return targets;
-  });
+  module.attr("MAX_BYTES_IN_FLIGHT") = kPages * kTileBytes;
+  module.def("targets", [] { return as_capsules(handlers()); });
+  module.def("pass_targets", [] { return as_capsules(pass_handlers()); });
   module.def(
       "configure",
       [](double timeout, bool defers_errors) {
@@ -38,7 +34,8 @@ void bind_setup(nb::module_& module) {
         options.defers_errors = defers_errors;
       },
       "timeout"_a, "defers_errors"_a);
-  module.def("load_cublas", load_cublas, Unlocked(), "path"_a);
+  module.def("set_cublas_path", set_cublas_path, "path"_a);
+  module.def("load_cublas", load_cublas, Unlocked());
 }
 
 void bind_memory(nb::module_& module) {
@@ -68,8 +65,7 @@ void bind_gpus(nb::module_& module) {
       },
       Unlocked(), "ordinal"_a, "device"_a, "seat"_a, "seats"_a);
   module.def("connect", by_ordinal(&Gpu::connect), Unlocked(), "ordinal"_a, "device"_a, "seat"_a,
-             "address"_a, "has_atomics"_a);
-  module.def("start_cublas", by_ordinal(&Gpu::start_cublas), Unlocked(), "ordinal"_a);
+             "address"_a, "has_atomics"_a, "is_own"_a);
   module.def("add_buffer", by_ordinal(&Gpu::add_buffer), Unlocked(), "ordinal"_a, "buffer"_a,
              "nbytes"_a, "windows"_a);
   module.def("remove_buffer", by_ordinal(&Gpu::remove_buffer), Unlocked(), "ordinal"_a, "buffer"_a);

@@ -7,3 +7,5 @@ from jaxcoll._src.rewrite import pipeline
 # Before any op is defined, since each registers a lowering for every platform here.
 routes.BACKENDS.update(cpu=cpu, cuda=cuda_backend)
 hooks.install_pass = pipeline.install
+hooks.start_gpus = cuda_backend.start
+cuda_backend.register()

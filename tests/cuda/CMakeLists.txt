@@ -37,11 +37,9 @@ add_host_harness(harness_weakened thread)
 target_include_directories(harness_weakened BEFORE PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/weakened)
 
 if(JAXCOLL_CUBLAS_INCLUDE)
-  jaxcoll_add_cuda_module(fake_module fake_runtime.cc threads.cc)
+  jaxcoll_add_cuda_module(fake_module fake_cublas.cc fake_runtime.cc fake_streams.cc fake_xla.cc
+                          threads.cc)
+  target_include_directories(fake_module SYSTEM PRIVATE ${JAXCOLL_CUBLAS_INCLUDE})
   target_compile_options(fake_module PRIVATE -O0)
   set_target_properties(fake_module PROPERTIES OUTPUT_NAME _cuda_native)
-
-  add_library(fake_cublas MODULE fake_cublas.cc)
-  target_include_directories(fake_cublas SYSTEM PRIVATE ${JAXCOLL_CUBLAS_INCLUDE})
-  target_compile_options(fake_cublas PRIVATE -O1)
 endif()

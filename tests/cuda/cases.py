@@ -1,92 +1,29 @@
-"""JAX programs that run through the CUDA handlers, against NumPy. worker.py runs them.
+"""Every op but the matmuls through the CUDA handlers, against NumPy, and how they fail.
 
 None holds a collective of XLA's, since NCCL refuses several ranks on one GPU.
 """
 
-import contextlib
-import os
-import re
 import time
-from unittest import mock
 
-import emulate
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from tools import (
+    BF16,
+    compiled,
+    expect,
+    failure,
+    integers,
+    rank,
+    ring,
+    run,
+    settings,
+    shard,
+    to_all,
+)
 
 import jaxcoll
-from jaxcoll._src.cuda import backend as cuda
-from jaxcoll._src.cuda import extension
-
-E4M3, E5M2, BF16 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16
-
-
-def ring():
-    """The devices in reverse, so that no rank is its device's id."""
-    return jax.sharding.Mesh(np.array(jax.devices()[::-1]), "x")
-
-
-def rank():
-    return lax.axis_index("x")
-
-
-def shard(x, mesh):
-    x = np.asarray(x)
-    sharding = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
-    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
-
-
-def compiled(function, mesh):
-    spec = jax.P(mesh.axis_names)
-    return jax.jit(
-        jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    )
-
-
-def run(function, *arrays, mesh=None):
-    """The first dimension of the arrays, and of the results, counts the devices."""
-    mesh = mesh or ring()
-
-    def on_device(*blocks):
-        return jax.tree.map(lambda y: y[None], function(*(block[0] for block in blocks)))
-
-    return jax.block_until_ready(compiled(on_device, mesh)(*(shard(x, mesh) for x in arrays)))
-
-
-def expect(result, wanted, tolerance=0):
-    """Compares the shards of this process: bit for bit, or relative to the largest value."""
-    wanted = np.asarray(wanted)
-    assert result.shape == wanted.shape, (result.shape, wanted.shape)
-    for piece in result.addressable_shards:
-        actual, part = np.asarray(piece.data), wanted[piece.index]
-        if tolerance:
-            limit = tolerance * np.abs(wanted.astype(float)).max()
-            np.testing.assert_allclose(actual.astype(float), part.astype(float), 0, limit)
-        else:
-            assert actual.tobytes() == part.astype(actual.dtype).tobytes(), (actual, part)
-
-
-@contextlib.contextmanager
-def failure(pattern):
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        message = str(error)
-    else:
-        message = "nothing failed"
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-        jax.effects_barrier()
-    jax._src.dispatch.runtime_tokens.clear()  # or JAX raises it again at exit
-    assert re.search(f"(?s)jaxcoll: .*{pattern}", message), message
-
-
-def integers(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
-
-
-def to_all(x):
-    return np.broadcast_to(x, (jax.device_count(), *x.shape))
 
 
 def memory():
@@ -189,64 +126,54 @@ def experts():
     expect(run(top_two, x, ids), x * (ids >= 0).sum(2, keepdims=True), 1e-6)
 
 
-def _spread(scale, shape, block_size):
-    for axis, (size, count) in enumerate(zip(shape, scale.shape, strict=True)):
-        scale = scale.repeat(block_size if size % count else size // count, axis)
-    return scale[tuple(map(slice, shape))]
-
-
-def check_matmul(a_shape, n, types, scales=None, num_rows=None, **options):
-    """`scales` has their shapes, that of b as if it were (K, N)."""
-    w, rng = jax.device_count(), np.random.default_rng(3)
-    a, b = integers(w, *a_shape, seed=4), integers(w, a_shape[-1], n, seed=5)
-    bias, flip = rng.normal(size=n).astype(np.float32), options.get("transpose_b")
-    operands = [a.astype(types[0]), (b.swapaxes(1, 2) if flip else b).astype(types[1])]
-    if scales:
-        a_scale, b_scale = (rng.uniform(0.5, 2, (w, *s)).astype(np.float32) for s in scales)
-        operands += [a_scale, b_scale.swapaxes(1, 2) if flip else b_scale]
-        a = a * _spread(a_scale, a.shape, options.get("block_size"))
-        b = b * _spread(b_scale, b.shape, options.get("block_size"))
-        options["result_scale"] = 0.25
-    y = sum(a[r].astype(float) @ b[r] for r in range(w))
-    y = (y / (w if options.get("reduce_op") == "avg" else 1) + bias) * (0.25 if scales else 1)
-    if num_rows is not None:
-        y[num_rows:], operands[0][:, num_rows:] = 0, np.nan
-    dtype = options.setdefault("out_dtype", np.float32)
-    y = np.clip(y, -float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).max))
-
-    op = (
-        jaxcoll.fused_scaled_matmul_reduce_scatter
-        if scales
-        else jaxcoll.fused_matmul_reduce_scatter
-    )
-    result = run(lambda *xs: op(*xs, "x", bias=bias, num_rows=num_rows, **options), *operands)
-    wanted = np.stack(np.split(y, w, options.get("scatter_dimension", 0)))
-    expect(result, wanted, max(float(jnp.finfo(dtype).eps), 1e-5))
-
-
-def matmuls():
+def messages():
+    """Round the ring, received in another order than sent. The second takes several pages."""
     w = jax.device_count()
-    m, fp8, whole = 6 * w, (E4M3, E4M3), [(1, 1), (1, 1)]
-    check_matmul((m, 32), 48, fp8, whole, transpose_b=True)  # the one form that needs no packing
-    check_matmul((m, 32), 16 * w, fp8, [(m, 1), (1, 16 * w)], transpose_b=True, scatter_dimension=1)
-    check_matmul((m, 37), 21, (E5M2, E4M3), [(m, 1), (1, 21)], out_dtype=BF16, reduce_op="avg")
-    check_matmul((5, 20), 3 * w, (E4M3, E5M2), [(1, 1), (1, w)], scatter_dimension=-1, num_rows=2)
-    check_matmul((3, m, 16), 9, (E5M2, E5M2), [(3, 2, 1), (1, 3)], scatter_dimension=1)
-    check_matmul((m, 64), 32, fp8, [(m, 2), (2, 2)], transpose_b=True, num_rows=m - 5)
-    check_matmul((m, 40), 21, fp8, [(m, 1), (3, 2)], block_size=16, out_dtype=np.float16)
-    check_matmul((m, 1024), 7, (np.int8, np.int8), whole, out_dtype=E4M3)
-    check_matmul((m, 32), 16, (BF16, BF16), transpose_b=True)
-    check_matmul((2, m, 33), 5, (np.float16, np.float16), scatter_dimension=1, num_rows=1)
-    check_matmul((m, 16), 16, (BF16, np.float32), transpose_b=True)
-    check_matmul((m, 0), 4, (np.float32, np.float32))
-    check_matmul((96 * w, 16), 1040, fp8, whole, transpose_b=True)  # several tiles
+
+    def pass_on(small, large):
+        token, after, before = jaxcoll.create_token(), (rank() + 1) % w, (rank() - 1) % w
+        for x, tag in (small, 1), (large, 2), (-small, 1):
+            token = jaxcoll.send(token, x, after, "x", tag=tag)
+        token, second = jaxcoll.recv(token, large, before, "x", tag=2)
+        token, first = jaxcoll.recv(token, small, before, "x", tag=1)
+        return first, second, jaxcoll.recv(token, small, before, "x", tag=1)[1]
+
+    small, large = integers(w, 3, dtype=np.int8), integers(w, 70_001)
+    for y, x in zip(run(pass_on, small, large), (small, large, -small), strict=True):
+        expect(y, np.roll(x, 1, 0))
 
 
-def matmuls_without_fp8():
-    """As on Ampere, where the operands are widened."""
-    m = 2 * jax.device_count()
-    with mock.patch.object(cuda, "_has_fp8", return_value=False):
-        check_matmul((m, 32), 16, (E4M3, E5M2), [(m, 1), (1, 16)], transpose_b=True)
+def failed_messages():
+    """A message outlives its launch only if that succeeds."""
+    mesh = ring()
+    w, token = mesh.size, jaxcoll.create_token
+
+    def exchange(x, sources):
+        sent = jaxcoll.send(token(), x, (rank() + 1) % w, "x")
+        return jaxcoll.psum(jaxcoll.recv(sent, x, sources[0], "x")[1] * (rank() == 0), "x")
+
+    step, x = compiled(exchange, mesh), np.arange(w, dtype=np.float32)
+    sources = np.roll(np.arange(w, dtype=np.int32), 1)
+    with failure("recv on rank 0: peer 99 is out of range"):
+        jax.block_until_ready(step(shard(x, mesh), shard([99, *sources[1:]], mesh)))
+    expect(step(shard(x + 10, mesh), shard(sources, mesh)), np.full(w, x[-1] + 10))
+
+    run(lambda x: jaxcoll.send(token(), x, rank(), "x"), x)
+    with failure(r"recv on rank .* is float32\[\] but `like` is int32\[2\]"):
+        run(lambda x: jaxcoll.recv(token(), jnp.zeros(2, jnp.int32), rank(), "x")[1], x)
+    expect(run(lambda x: jaxcoll.recv(token(), x, rank(), "x")[1], x), x)
+
+
+def messages_between_programs():
+    """Without a mesh. The first device sends to the last."""
+    first, last = jax.devices()[0], jax.devices()[-1]
+    x = integers(5)
+    send = jax.jit(lambda x: jaxcoll.send(jaxcoll.create_token(), x, jax.device_count() - 1))
+    recv = jax.jit(lambda x: jaxcoll.recv(jaxcoll.create_token(), x, 0)[1])
+    if first in jax.local_devices():
+        send(jax.device_put(x, first)).block_until_ready()
+    if last in jax.local_devices():
+        expect(recv(jax.device_put(0 * x, last)), x)
 
 
 def failures():
@@ -274,40 +201,46 @@ def missing_peer():
     step, x = compiled(program, mesh), shard(np.ones(mesh.size, np.float32), mesh)
     nobody, first = (shard(np.arange(mesh.size) < count, mesh) for count in (0, 1))
     expect(step(x, nobody), np.full(mesh.size, mesh.size))
-    configure = extension.native().configure
-    configure(seconds, False)
     start = time.monotonic()
-    if mesh.local_devices == [mesh.devices[0]]:
-        expect(step(x, first), np.ones(mesh.size))
-    else:
-        with failure(f"psum on rank .*timed out after {seconds} s .*waiting for rank 0"):
-            jax.block_until_ready(step(x, first))
-        assert time.monotonic() - start < 5 * seconds
-    configure(60, False)
+    with settings(timeout=seconds):
+        if mesh.local_devices == [mesh.devices[0]]:
+            expect(step(x, first), np.ones(mesh.size))
+            time.sleep(2 * seconds)  # its next call would tell the others at once
+        else:
+            with failure(f"psum on rank .*timed out after {seconds} s .*waiting for rank 0"):
+                jax.block_until_ready(step(x, first))
+            assert time.monotonic() - start < 5 * seconds
     expect(step(x, nobody), np.full(mesh.size, mesh.size))
 
 
+def endless_loop():
+    """The loop would never end on the spoilt result of the op that fails."""
+    mesh = ring()
+
+    def program(buf, peers):
+        def turn(carry):
+            buf, y = jaxcoll.get(carry[0], peers[0], "x")
+            return buf, y[0]
+
+        return lax.while_loop(lambda carry: carry[1] != 0, turn, (buf, peers[0] * 0 + 1))[1][None]
+
+    step = compiled(program, mesh)
+    with jaxcoll.symmetric_zeros(1, np.int32, mesh) as buf:
+        with failure("get on rank .*peer 99 is out of range"):
+            jax.block_until_ready(step(buf, shard(np.full(mesh.size, 99, np.int32), mesh)))
+        expect(step(buf, shard(np.zeros(mesh.size, np.int32), mesh)), np.zeros(mesh.size))
+
+
 def deferred_errors():
-    """It must come last: the failure is for good."""
-    os.environ["JAXCOLL_CUDA_ERRORS"] = "deferred"
+    """The failure is raised once: by its own call if that sees it in time, else by a later one."""
     mesh = ring()
     x = integers(mesh.size, 4)
-    expect(run(lambda x: jaxcoll.psum(x, "x"), x), to_all(x.sum(0)))
-    with jaxcoll.symmetric_zeros(4, np.float32, mesh) as buf:
-        y = compiled(lambda buf: jaxcoll.get(buf, rank() + 99, "x")[1], mesh)(buf)
-        assert all(np.isnan(piece.data).all() for piece in y.addressable_shards)
-        with failure("an earlier call failed.*get on rank .*out of range"):
-            buf.to_array()
-        with failure("an earlier call failed.*get on rank .*out of range"):
-            run(lambda x: jaxcoll.psum(x, "x"), x)
-
-
-def freeing():
-    """Only the stand-in can count what is mapped."""
-    mesh, counts = ring(), []
-    for _ in range(4):
-        with jaxcoll.symmetric_zeros(4, np.float32, mesh):
-            counts.append(emulate.library.fake_mapping_count())
-    # A process may run ahead of the others by one buffer.
-    assert max(counts) <= counts[0] + len(mesh.local_devices), counts
-    assert emulate.library.fake_mapping_count() < counts[-1]
+    get = compiled(lambda buf: jaxcoll.get(buf, rank() + 99, "x")[1], mesh)
+    with settings(cuda_errors="deferred"), jaxcoll.symmetric_zeros(4, np.float32, mesh) as buf:
+        for notice in buf.to_array, lambda: run(lambda x: jaxcoll.psum(x, "x"), x):
+            with failure("get on rank .*out of range"):
+                y = get(buf)
+                assert all(np.isnan(piece.data).all() for piece in y.addressable_shards)
+                notice()
+            expect(run(lambda x: jaxcoll.psum(x, "x"), x), to_all(x.sum(0)))
+            expect(buf.to_array(), np.zeros((mesh.size, 4)))

@@ -7,12 +7,9 @@ import re
 import sys
 from pathlib import Path
 
-import jaxcoll
-from jaxcoll import _native
-from jaxcoll._src.cuda import backend as cuda
-from jaxcoll._src.cuda import extension
+import emulate
 
-TALKERS = {"Move", "Fold", "CarryRows", "Shift", "Touch"}
+TALKERS = {"Move", "Fold", "CarryRows", "Shift", "Combine", "Touch", "Parcel"}
 
 
 def check_ptx(path):
@@ -35,13 +32,18 @@ def check_ptx(path):
 
 
 def check_module(folder):
-    jaxcoll.__path__ = [folder, *jaxcoll.__path__]
+    emulate.load_module(folder)
+    from jaxcoll import _native
+    from jaxcoll._src.cuda import backend as cuda
+    from jaxcoll._src.cuda import extension
+
     module = extension.native()
     assert Path(module.__file__).parent.samefile(folder)
     assert cuda.status().startswith("built with CUDA 13.")
     assert module.targets().keys() == _native.targets().keys()
     assert (module.MAX_DEVICES, module.MAX_DIMS) == (cuda.MAX_DEVICES, cuda.MAX_DIMS)
-    extension.load_cublas()  # finds every function that we call
+    assert module.MAX_BYTES_IN_FLIGHT == cuda.MAX_BYTES_IN_FLIGHT
+    module.load_cublas()  # finds every function that we call
 
 
 if __name__ == "__main__":

@@ -177,7 +177,8 @@ inline void ragged_rows(Rig& rig) {
 }
 
 // An int8 product with a scale for each row and column, of a (2, m, k) and b (k, n). All is exact.
-inline void check_matmul(Rig& rig, size_t dimension, int num_rows, int on_last_rank) {
+inline void check_matmul(Rig& rig, size_t dimension, int num_rows, int on_last_rank,
+                         bool is_pipelined) {
   const int64_t ranks = rig.ranks;
   const int64_t m = dimension == 1 ? 3 * ranks : 5;
   const int64_t n = dimension == 2 ? 5 * ranks : 19;
@@ -189,7 +190,7 @@ inline void check_matmul(Rig& rig, size_t dimension, int num_rows, int on_last_r
   const std::vector<int64_t> dims[] = {
       {2, m, k},    {2, m, 1},          {k, n},
       {1, n},       {2, rows, columns}, {0, 0, 0},
-      {2 * m * 16}, {padded_n * 16},    {(2 * ranks - 1) * 2 * rows * stride + 2 * m + padded_n}};
+      {2 * m * 16}, {padded_n * 16},    {ranks * 2 * rows * stride + 2 * m + padded_n}};
   const auto array = [&](DType type, int which) {
     Array made{nullptr, type, "", size_of(type), dims[which]};
     made.data = rig.noise(made.bytes());
@@ -216,7 +217,9 @@ inline void check_matmul(Rig& rig, size_t dimension, int num_rows, int on_last_r
     return std::vector{array(DType::kBF16, 6), array(DType::kBF16, 7), array(DType::kF32, 8),
                        array(DType::kU8, 5)};
   });
-  rig.launch([&](RankQueue& queue, int rank) { submit(queue, requests[rank], workspaces[rank]); });
+  rig.launch([&](RankQueue& queue, int rank) {
+    submit(queue, requests[rank], workspaces[rank], {.is_pipelined = is_pipelined});
+  });
   if (num_rows != on_last_rank) return rig.expect_everywhere("it must be equal on all ranks");
   if (num_rows > 2) return rig.expect_everywhere("is out of range: a has 2 rows");
 
@@ -241,10 +244,12 @@ inline void check_matmul(Rig& rig, size_t dimension, int num_rows, int on_last_r
 }
 
 inline void matmuls(Rig& rig) {
-  check_matmul(rig, 1, 2, 2);
-  check_matmul(rig, 1, 2, 1);
-  check_matmul(rig, 2, 3, 3);
-  check_matmul(rig, 2, 1, 1);
+  for (const bool is_pipelined : {true, false}) {
+    check_matmul(rig, 1, 2, 2, is_pipelined);
+    check_matmul(rig, 1, 2, 1, is_pipelined);
+    check_matmul(rig, 2, 3, 3, is_pipelined);
+    check_matmul(rig, 2, 1, 1, is_pipelined);
+  }
 }
 
 }  // namespace jaxcoll::gpu::test

@@ -60,7 +60,10 @@ struct Recorder : RankQueue {
     actions.push_back({call, step, std::min(blocks, int{kBlocks}), {}});
   }
   void multiply(const Product& product) override { actions.push_back({call, {}, 0, product}); }
-  void launch_aside(const Step& step, int blocks) override { launch(step, blocks); }
+  void launch_aside(const Step& step, int blocks) override {
+    launch(step, blocks);
+    actions.back().call = call.without_results();
+  }
   void join() override {}
 
   std::vector<Action> actions;

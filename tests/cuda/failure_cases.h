@@ -37,12 +37,11 @@ inline void expect_recovery(Rig& rig) {
 
 inline void missing_peer(Rig& rig) {
   const Gather gather(rig, 3 * rig.tile);
-  const std::vector<int64_t> dims{static_cast<int64_t>(gather.bytes)};
   const auto program = [&](RankQueue& queue, int rank) {
     // Only one rank gives up by itself, and only once the others have surely made their offers.
-    if (rank == 1) queue.call.timeout = 1'000'000'000;
+    if (rank == 1) rig.begin(queue, 1);
+    queue.call.results[0] = {gather.out[rank], gather.bytes};
     if (rank != 0) gather(queue, rank);
-    if (rank != 0) poison(queue, {gather.out[rank], DType::kU8, "", 1, dims});
   };
   rig.launch(program);
   for (int rank = 1; rank < rig.ranks; ++rank) {
@@ -50,7 +49,7 @@ inline void missing_peer(Rig& rig) {
                       "op on rank 1: timed out after 1 s (JAXCOLL_TIMEOUT) waiting for rank 0 "
                       "to make the same call (seen 0, wanted 1)");
     expect(std::count(gather.out[rank], gather.out[rank] + gather.bytes, std::byte{255}) ==
-           dims[0]);
+           static_cast<int64_t>(gather.bytes));
   }
   expect_recovery(rig);
 
@@ -101,10 +100,24 @@ inline void failure_then_next_launch(Rig& rig) {
   rig.launch([&](RankQueue& queue, int rank) {
     if (rank == 0) submit(queue, Check{{values, 3}, zero});
     first(queue, rank);
-    ++queue.call.launch;
+    rig.begin(queue, 60, 1);
     second(queue, rank);
   });
   rig.expect_everywhere("op on rank 0: needs 12 of 10");
+  second.verify();
+}
+
+// Rank 0 makes no call in one launch, and waits in the next.
+inline void skipped_call(Rig& rig) {
+  const Gather first(rig, 3 * rig.tile);
+  const Gather second(rig, 3 * rig.tile);
+  rig.launch([&](RankQueue& queue, int rank) {
+    if (rank != 0) first(queue, rank);
+    rig.begin(queue, 60, 1);
+    second(queue, rank);
+  });
+  expect(rig.report(0).empty(), rig.report(0));
+  for (int rank = 1; rank < rig.ranks; ++rank) rig.expect_report(rank, "rank 0 skipped this call");
   second.verify();
 }
 

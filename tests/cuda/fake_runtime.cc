@@ -1,18 +1,18 @@
-// A CUDA runtime on the host, under the real extension module. With it, XLA's CPU client runs the
-// CUDA handlers. Kernels run on threads before their launch returns, and IPC is a memfd.
+// A CUDA runtime on the host, under the real extension module: memory and kernels. A kernel's lanes
+// are threads, and IPC is a memfd.
+#include <cxxabi.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
 
 #include "cuda/kernels.h"
+#include "fake_streams.h"
 #include "threads.h"
-#include "xla/ffi/api/c_api.h"
 
 namespace {
 
@@ -24,15 +24,6 @@ struct Mapping {
 
 std::mutex mutex;
 std::map<void*, Mapping> mappings;
-thread_local int current = -1;
-
-// A stream is its GPU's ordinal, plus one so as not to be null.
-cudaStream_t stream_on(intptr_t ordinal) { return reinterpret_cast<cudaStream_t>(ordinal + 1); }
-
-// Like CUDA, refuses a stream or an event of a GPU that is not the current one.
-cudaError_t if_current(const void* handle) {
-  return handle == stream_on(current) ? cudaSuccess : cudaErrorInvalidResourceHandle;
-}
 
 cudaError_t map(void** address, const Mapping& mapping) {
   *address = mmap(nullptr, mapping.bytes, PROT_READ | PROT_WRITE, MAP_SHARED, mapping.fd, 0);
@@ -54,34 +45,11 @@ cudaError_t unmap(void* address, bool is_own) {
   return cudaSuccess;
 }
 
-std::array<XLA_FFI_Handler*, 32> wrapped;
-thread_local const XLA_FFI_Api* real_api;
-
-XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
-  XLA_FFI_DeviceOrdinal_Get_Args device{XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, nullptr,
-                                        args->ctx, 0};
-  XLA_FFI_Error* error = real_api->XLA_FFI_DeviceOrdinal_Get(&device);
-  args->stream = stream_on(device.device_ordinal);
-  return error;
-}
-
-// Adds what XLA does on GPUs only: a stream, and the initialize stage.
-XLA_FFI_Error* as_on_gpu(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* frame) {
-  if (frame->stage != XLA_FFI_ExecutionStage_EXECUTE) return handler(frame);
-  real_api = frame->api;
-  XLA_FFI_Api api = *real_api;
-  api.XLA_FFI_Stream_Get = get_stream;
-  XLA_FFI_CallFrame changed = *frame;
-  changed.api = &api;
-  changed.stage = XLA_FFI_ExecutionStage_INITIALIZE;
-  if (XLA_FFI_Error* error = handler(&changed)) return error;
-  changed.stage = XLA_FFI_ExecutionStage_EXECUTE;
-  return handler(&changed);
-}
-
-template <size_t... kIndex>
-std::array<XLA_FFI_Handler*, sizeof...(kIndex)> wrappers(std::index_sequence<kIndex...>) {
-  return {+[](XLA_FFI_CallFrame* frame) { return as_on_gpu(wrapped[kIndex], frame); }...};
+std::string name_of(const jaxcoll::gpu::Step& step) {
+  const char* mangled = std::visit([](const auto& kind) { return typeid(kind).name(); }, step);
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr), std::free);
+  return std::strrchr(name.get(), ':') + 1;
 }
 
 }  // namespace
@@ -92,18 +60,13 @@ cudaError_t load_kernels() { return cudaSuccess; }
 
 cudaError_t launch_kernel(cudaStream_t stream, const Call& call, const Step& step, int blocks) {
   if (blocks < 1) return cudaErrorInvalidConfiguration;
-  if (if_current(stream) == cudaSuccess) test::run_on_threads(call, step, blocks);
-  return if_current(stream);
+  return fake::enqueue(stream, name_of(step) + ":" + std::to_string(blocks),
+                       [=] { test::run_on_threads(call, step, blocks); });
 }
 
 }  // namespace jaxcoll::gpu
 
 extern "C" {
-
-[[gnu::visibility("default")]] XLA_FFI_Handler* fake_wrap(size_t index, XLA_FFI_Handler* handler) {
-  wrapped.at(index) = handler;
-  return wrappers(std::make_index_sequence<wrapped.size()>()).at(index);
-}
 
 [[gnu::visibility("default")]] size_t fake_mapping_count() {
   const std::scoped_lock lock(mutex);
@@ -115,7 +78,7 @@ const char* cudaGetErrorString(cudaError_t status) {
 }
 
 cudaError_t cudaSetDevice(int ordinal) {
-  current = ordinal;
+  fake::current_device = ordinal;
   return cudaSuccess;
 }
 
@@ -155,18 +118,17 @@ cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsi
 cudaError_t cudaIpcCloseMemHandle(void* address) { return unmap(address, false); }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  std::memset(to, value, bytes);
-  return if_current(stream);
+  return fake::enqueue(stream, "", [=] { std::memset(to, value, bytes); });
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
-  std::memcpy(to, from, bytes);
-  return if_current(stream);
+  return fake::enqueue(stream, "", [=] { std::memcpy(to, from, bytes); });
 }
 
 cudaError_t cudaDeviceEnablePeerAccess(int owner, unsigned) {
-  return owner == current ? cudaErrorInvalidDevice : cudaSuccess;
+  if (fake::knobs.peer_access == 0) return cudaErrorPeerAccessUnsupported;
+  return owner == fake::current_device ? cudaErrorInvalidDevice : cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetPCIBusId(char* text, int size, int ordinal) {
@@ -180,40 +142,13 @@ cudaError_t cudaDeviceGetByPCIBusId(int* ordinal, const char* text) {
 }
 
 cudaError_t cudaDeviceGetP2PAttribute(int* value, cudaDeviceP2PAttr, int, int) {
-  *value = 1;
+  *value = fake::knobs.atomics;
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
-  *least = *greatest = 0;
-  return cudaSuccess;
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = 132;
+  return attribute == cudaDevAttrMultiProcessorCount ? cudaSuccess : cudaErrorInvalidValue;
 }
-
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  *stream = stream_on(current);
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
-  return cudaStreamCreateWithFlags(stream, flags);
-}
-
-cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* ordinal) {
-  *ordinal = static_cast<int>(reinterpret_cast<intptr_t>(stream) - 1);
-  return cudaSuccess;
-}
-
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  *event = reinterpret_cast<cudaEvent_t>(stream_on(current));
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamDestroy(cudaStream_t stream) { return if_current(stream); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return if_current(stream); }
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t, unsigned) {
-  return if_current(stream);
-}
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) { return if_current(event); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return if_current(event); }
 
 }  // extern "C"

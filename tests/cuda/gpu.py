@@ -1,6 +1,6 @@
-"""Builds the CUDA back end, tests it on this machine's GPUs, and prints a table.
+"""Builds the CUDA back end, tests it on this machine's GPUs, and prints each result as it comes.
 
-It needs no network. Each row runs in processes of its own, under a timeout.
+It needs no network. Each row runs in processes of its own, and the most telling ones come first.
 """
 
 import argparse
@@ -17,9 +17,13 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 BUILD = ROOT / "build" / "gpu"
-OPS = ["collectives", "one_sided", "experts", "matmuls", "failures"]
-BUDGET = 570  # seconds for everything
-ROW_LIMIT = 150
+BUDGET = 350  # seconds for everything
+ROW_LIMIT = 60
+BUILD_LIMIT = 150
+
+OPS = ["collectives", "one_sided", "experts", "messages", "messages_between_programs"]
+ERRORS = ["failures", "failed_messages", "endless_loop", "deferred_errors"]
+BETWEEN = ["processes_that_differ", "hazards"]
 
 
 def run_together(commands, environment, seconds):
@@ -61,33 +65,40 @@ def build_rows():
     yield 0, "copy the modules into jaxcoll/", [["cmake", "--install", BUILD, "--prefix", ROOT]]
 
 
-def harness_rows():
+def gpu_rows(gpus):
+    """A row without commands is skipped. Processes share GPUs only if there are too few."""
+    yield 1, "1 device: XLA's hazards", job(["stored_program", "hazards", "donation"], gpus)
+    yield 1, "1 device: cuBLASLt's scales", job(["matmul_scales"], gpus)
+    yield 1, "2 processes: IPC, signals, hazards", job(["memory", "ping_pong", *BETWEEN], gpus, 2)
+    yield 2, "speed", [[sys.executable, "-m", "bench.gpu", "gemm", "ops"]]
     harness = BUILD / "xla_ffi" / "cuda" / "tests" / "harness_gpu"
-    yield 2, "2, 3 and 8 ranks in one launch", [[harness, "256", "all", "2", "3", "8"]]
-    yield 2, "the same with full tiles, 3 ranks", [[harness, "131072", "all", "3"]]
+    yield 3, "2, 3 and 8 ranks in one launch", [[harness, "256", "all", "2", "3", "8"]]
+    yield 3, "1 device: the other ops, errors", job([*OPS, *ERRORS, "raising_callback"], gpus)
+    peers = [*OPS, *ERRORS, "hazards", "matmul_scales", "missing_peer", "recv_before_send"]
+    yield 4, "1 process with all GPUs", gpus > 1 and job(peers, gpus, 1, gpus)
+    yield 4, "2 processes: matmuls", job(["matmul_scales", "matmul_forms"], gpus, 2)
+    yield 4, "2 processes: the other ops, errors", job([*OPS, *ERRORS, "missing_peer"], gpus, 2)
+    yield 5, "1 device: matmul forms", job(["matmul_forms", "matmuls_on_other_gpus"], gpus)
+    yield 5, "4 processes", job(["one_sided", "messages", "experts"], gpus, 4)
+    yield 5, "full tiles, 3 ranks in one launch", [[harness, "131072", "all", "3"]]
     sanitizer = shutil.which("compute-sanitizer")
     command = [sanitizer, "--error-exitcode=1", harness, "256", "all", "3"]
-    yield 2, "under compute-sanitizer", sanitizer and [command]
+    yield 5, "compute-sanitizer", sanitizer and [command]
 
 
-def test_rows(gpus, is_emulated):
-    """A row without commands is skipped. Processes share GPUs only if there are too few."""
-    yield 1, "2 processes: IPC and ping-pong", job(["memory", "ping_pong"], gpus, 2)
-    if not is_emulated:
-        yield from harness_rows()
-    yield 3, "1 device: every handler", job([*OPS, "matmuls_without_fp8", "deferred_errors"], gpus)
-    if not is_emulated:
-        yield 3, "GEMM speed", [[sys.executable, "-m", "bench.gpu", "gemm"]]
-    for processes in 2, 4:
-        name = f"{processes} processes on {min(processes, gpus)} GPUs"
-        # Every process compiles every program, which a machine of two cores does slowly.
-        cases = ["one_sided", "experts", "failures"] if is_emulated and processes > 2 else OPS
-        yield 4, name, job(cases, gpus, processes)
-    peers = job([*OPS, "missing_peer"], gpus, 1, gpus)
-    yield 4, f"1 process with {max(gpus, 2)} GPUs", gpus > 1 and peers
-    yield 5, "a missing peer", job(["missing_peer", "deferred_errors"], gpus, 2)
-    if is_emulated:
-        yield 5, "2 processes with 2 GPUs each", job(["one_sided", "freeing"], gpus, 2, 2)
+def emulated_rows():
+    """With several devices in a process, the stand-ins replay graphs."""
+    one = ["stored_program", "single_gemms", "large_copies", "abandoned_launch", *ERRORS]
+    yield 1, "1 device", job(one, 1)
+    between = ["memory", "ping_pong", *BETWEEN, "messages", "messages_between_programs"]
+    yield 1, "2 processes", job([*between, "failed_messages", "missing_peer"], 2, 2)
+    yield 2, "3 devices: ops, errors", job([*OPS, *ERRORS, "missing_peer", "donation"], 3, 1, 3)
+    matmuls = ["matmul_scales", "matmul_forms", "matmuls_on_other_gpus", "gemms_of_three_ranks"]
+    yield 3, "3 devices: matmuls", job(matmuls, 3, 1, 3)
+    runtime = ["missing_dependencies", "replayed_graphs", "late_deferred_errors", "parked_recv"]
+    runtime += ["error_beside_xla_collective", "raising_callback", "overlapping_result"]
+    yield 4, "3 devices: streams, graphs, links", job([*runtime, "routes_by_links"], 3, 1, 3)
+    yield 5, "2 processes with 2 devices each", job(["one_sided", "freeing"], 4, 2, 2)
 
 
 def count_gpus(environment):
@@ -103,40 +114,43 @@ def count_gpus(environment):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=range(6), help="0 is the build")
+    parser.add_argument(
+        "--seconds", type=float, default=BUDGET, help="rows after that are left out"
+    )
     parser.add_argument("--emulate", metavar="FOLDER", help="use the host stand-ins built there")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + BUDGET
+    deadline = time.monotonic() + arguments.seconds
     environment = {
         **os.environ,
         "JAXCOLL_BACKEND": "native",
         "JAXCOLL_TIMEOUT": "60",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
     }
     if arguments.emulate:
         environment["JAXCOLL_CUDA_EMULATE"] = str(Path(arguments.emulate).resolve())
-        rows = list(test_rows(3, is_emulated=True))
+        rows = list(emulated_rows())
+        print("Emulated on host threads. No GPU is used.")
     else:
-        rows = [*build_rows(), *test_rows(count_gpus(environment), is_emulated=False)]
+        rows = [*build_rows(), *gpu_rows(count_gpus(environment))]
 
-    table = []
+    has_failed = False
     for step, name, commands in (row for row in rows if row[0] in arguments.steps):
         start = time.monotonic()
         verdict, output = "skipped", ""
-        if commands:
-            limit = min(deadline - start, ROW_LIMIT * (2 if step == 0 else 1))
-            verdict, output = run_together(commands, environment, limit)
-        table.append((step, name, verdict, f"{time.monotonic() - start:.0f}"))
-        if verdict.isupper() or name == "GEMM speed":
-            print(f"--- {name}: {verdict}\n{output[-4000:]}", flush=True)
-        if verdict.isupper() and step == 0:
+        if commands and start >= deadline:
+            verdict = "NO TIME LEFT"
+        elif commands:
+            # Two cores that others use too are much slower than a GPU's host.
+            limit = BUILD_LIMIT if step == 0 or arguments.emulate else ROW_LIMIT
+            verdict, output = run_together(commands, environment, min(deadline - start, limit))
+        print(f"{step}  {name:<36} {verdict:<12} {time.monotonic() - start:4.0f} s", flush=True)
+        if output and (verdict.isupper() or name == "speed"):
+            print(output[-4000:], flush=True)
+        has_failed |= verdict.isupper()
+        if has_failed and step == 0:
             break
-
-    if arguments.emulate:
-        print("Emulated on host threads. No GPU was used.")
-    for row in [("step", "what", "result", "seconds"), *table]:
-        print("{:<5} {:<36} {:<10} {:>7}".format(*row))
-    return any(verdict.isupper() for _, _, verdict, _ in table)
+    return has_failed
 
 
 if __name__ == "__main__":

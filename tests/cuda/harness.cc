@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "failure_cases.h"
+#include "message_cases.h"
 
 namespace jaxcoll::gpu::test {
 namespace {
@@ -17,6 +18,10 @@ constexpr std::pair<std::string_view, void (*)(Rig&)> kCases[] = {
     {"signals", signals},
     {"barriers", barriers},
     {"fetch_adds", fetch_adds},
+    {"messages", messages},
+    {"full_pool", full_pool},
+    {"failed_messages", failed_messages},
+    {"skipped_call", skipped_call},
     {"missing_peer", missing_peer},
     {"mismatched_calls", mismatched_calls},
     {"failure_then_next_launch", failure_then_next_launch},

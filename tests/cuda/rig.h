@@ -23,7 +23,7 @@ class Rig {
   Rig(int rank_count, size_t tile_bytes) : ranks(rank_count), tile(tile_bytes) {
     for (int rank = 0; rank < ranks; ++rank) {
       heaps_.push_back(reinterpret_cast<Heap*>(make<std::byte>(heap_bytes(ranks + 1, tile))));
-      reports_.push_back(make<Failure>(1));
+      reports_.push_back(make<Report>(1));
       positions_.push_back(hold({rank}));
     }
   }
@@ -66,10 +66,14 @@ class Rig {
     return all;
   }
 
-  // One launch. A program may add 1 to `queue.call.launch` to go on to a second one.
+  // Within `launch`: starts that launch again with another timeout, or with `later` the next one.
+  void begin(RankQueue& queue, double timeout, uint64_t later = 0) const {
+    const LaunchId id{7, launch_ + later};
+    queue.launch(Begin{{id, word_for(id), static_cast<int64_t>(timeout * 1e9)}}, 1);
+  }
+
   void launch(const std::function<void(RankQueue&, int)>& program, double timeout = 60) {
     launch_ += 2;
-    for (Failure* report : reports_) clear_report(*report);
     execute(ranks, [&](RankQueue& queue, int rank) {
       Call& call = queue.call;
       for (int peer = 0; peer < ranks; ++peer) {
@@ -80,16 +84,20 @@ class Rig {
       call.ranks = ranks;
       call.atomic_seats = ~Mask{0};
       call.tile_bytes = tile;
-      call.launch = launch_;
-      call.timeout = static_cast<int64_t>(timeout * 1e9);
+      call.host_seats = ranks + 1;
       call.position = positions_[rank];
       call.report = reports_[rank];
       set_text(call, "op", "needs {} of {}");
+      begin(queue, timeout);
       program(queue, rank);
+    });
+    texts_ = for_each_rank([&](int rank) {
+      const std::vector<Failed> failures = take_failures(*reports_[rank]);
+      return failures.empty() ? "" : failures[0].text;
     });
   }
 
-  std::string report(int rank) const { return read_report(*reports_[rank]).value_or(""); }
+  std::string report(int rank) const { return texts_[rank]; }
 
   void succeed(const std::function<void(RankQueue&, int)>& program,
                std::source_location where = std::source_location::current()) {
@@ -114,15 +122,16 @@ class Rig {
  private:
   std::vector<std::unique_ptr<std::byte, void (*)(std::byte*)>> owned_;
   std::vector<Heap*> heaps_;
-  std::vector<Failure*> reports_;
+  std::vector<Report*> reports_;
+  std::vector<std::string> texts_;
   std::vector<int32_t*> positions_;
   uint64_t launch_ = 0;
   uint64_t state_ = 1;
 };
 
-inline void submit(RankQueue& queue, const Request& request,
-                   std::span<const Array> workspace = {}) {
-  plan(queue, queue.call, request, workspace);
+inline void submit(RankQueue& queue, const Request& request, std::span<const Array> workspace = {},
+                   const GemmOptions& gemm = {}) {
+  plan(queue, queue.call, request, workspace, gemm);
 }
 
 template <typename T>

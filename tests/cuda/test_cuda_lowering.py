@@ -86,16 +86,16 @@ PURE = {
         "matmul",
         "reduce_scatter",
     ),
-    # These two are a native all-gather and XLA's dot.
-    "gather_matmul": (
-        lambda x: jaxcoll.fused_all_gather_matmul(x, x, "x"),
-        "exchange",
-        "all_gather",
-    ),
+    "gather_matmul": (lambda x: jaxcoll.fused_all_gather_matmul(x, x, "x"), "matmul", "all_gather"),
     "gather_scaled_matmul": (
         scaled(jaxcoll.fused_all_gather_scaled_matmul),
-        "exchange",
+        "matmul",
         "all_gather",
+    ),
+    "matmul_all_reduce": (
+        lambda x: jaxcoll.fused_matmul_all_reduce(x, x, "x"),
+        "matmul",
+        "all_reduce",
     ),
 }
 X = jax.ShapeDtypeStruct((W * 16, 16), np.float32)
@@ -116,7 +116,6 @@ def test_native_lowers_to_a_custom_call(name, monkeypatch):
     function, target, _ = PURE[name]
     text = lower(function, X)
     assert target in targets(text)
-    assert 'collective = "all_gather"' not in text
     assert not re.search(r"stablehlo\.(all_|reduce_scatter|collective)", text)
 
 
@@ -151,9 +150,14 @@ def test_one_sided_ops_are_always_native(name, setting, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["send", "recv"])
-def test_messages_are_refused(name, backend):
-    with pytest.raises(ValueError, match=f"{name}: it is not supported on CUDA"):
-        lower(lambda x: [getattr(jaxcoll, name)(jaxcoll.create_token(), x, 1, "x"), x][1], X)
+def test_messages_are_native_up_to_their_limit(name, backend):
+    def program(x):
+        return [getattr(jaxcoll, name)(jaxcoll.create_token(), x, 1, "x"), x][1]
+
+    largest = cuda.MAX_BYTES_IN_FLIGHT
+    assert targets(lower(program, jax.ShapeDtypeStruct((W, largest), np.int8))) == {name}
+    with pytest.raises(ValueError, match=f"{name}: {largest + 1} bytes are over CUDA's limit"):
+        lower(program, jax.ShapeDtypeStruct((W, largest + 1), np.int8))
 
 
 def test_gradient_of_the_fused_op(monkeypatch):

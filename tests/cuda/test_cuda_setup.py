@@ -40,6 +40,14 @@ def test_missing_and_broken_modules_differ(folder):
     assert "invalid ELF header" in cuda.status()
 
 
+def test_an_old_jax_is_named(folder, monkeypatch):
+    (folder / f"{extension.NAME}.py").touch()
+    importlib.invalidate_caches()
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert cuda.status().startswith("built, but needs JAX 0.11 or later")
+    del sys.modules[extension.NAME]
+
+
 def test_status_says_that_no_gpu_has_run_it():
     assert "compiled and host-tested but has not run on a GPU" in cuda.status()
 
@@ -47,7 +55,7 @@ def test_status_says_that_no_gpu_has_run_it():
 @pytest.mark.parametrize(("is_broken", "reason"), [(False, "not built"), (True, "built, but")])
 def test_an_op_on_a_gpu_gives_the_reason(is_broken, reason, folder, monkeypatch):
     monkeypatch.setenv("JAXCOLL_BACKEND", "native")
-    monkeypatch.setattr(gpus, "is_gpu", lambda device: True)
+    monkeypatch.setattr(gpus, "all_gpus", jax.devices)
     if is_broken:
         break_module(folder)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
@@ -69,4 +77,5 @@ def test_the_benchmark_runs_every_row():
     command = [sys.executable, "-m", "bench.gpu", "--check"]
     output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True, timeout=120)
     rows = [line.split()[0] for line in output.splitlines()[1:]]
-    assert rows == ["fp8", "all_gather", "psum_scatter", "psum", "all_to_all", "fp8"]
+    matmuls = ["fp8"] * 3
+    assert rows == [*matmuls, "put", "all_gather", "psum_scatter", "psum", "all_to_all", *matmuls]

@@ -51,10 +51,11 @@ struct ThreadQueue : RankQueue {
   void multiply(const Product& product) override { plain_gemm(product, 0, 1); }
 
   void launch_aside(const Step& step, int blocks) override {
-    aside = std::jthread([earlier = std::move(aside), call = call, step, blocks]() mutable {
-      if (earlier.joinable()) earlier.join();
-      run_on_threads(call, step, blocks);
-    });
+    aside = std::jthread(
+        [earlier = std::move(aside), call = call.without_results(), step, blocks]() mutable {
+          if (earlier.joinable()) earlier.join();
+          run_on_threads(call, step, blocks);
+        });
   }
 
   void join() override { aside = {}; }

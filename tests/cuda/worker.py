@@ -3,6 +3,7 @@
 With JAXCOLL_CUDA_EMULATE set to the folder of the stand-ins, it needs no GPU.
 """
 
+import importlib
 import os
 import sys
 
@@ -17,6 +18,7 @@ def main(arguments):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", devices)
         emulate.install(folder)
+        emulate.library.fake_set(b"graphs", devices > 1)  # so that both ways get their share
     else:
         jax.config.update("jax_platforms", "cuda")
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, visible)))
@@ -27,12 +29,18 @@ def main(arguments):
         )
 
     import cases
+    import gemm_cases
+    import hazard_cases
 
     import jaxcoll
 
-    jaxcoll.initialize()
+    known = vars(cases) | vars(gemm_cases) | vars(hazard_cases)
+    if folder:
+        known |= vars(importlib.import_module("stand_in_cases"))
+    if processes > 1:
+        jaxcoll.initialize()
     for name in arguments[5:]:
-        getattr(cases, name)()
+        known[name]()
         print("passed", name, flush=True)
 
 

@@ -26,10 +26,11 @@ if(JAXCOLL_CUDA_TESTS) # they read the PTX
   target_compile_options(jaxcoll_cuda_kernels PRIVATE --keep --keep-dir=${CMAKE_CURRENT_BINARY_DIR})
 endif()
 
-add_library(jaxcoll_cuda_plan OBJECT failure.cc plan.cc plan_matmul.cc)
+add_library(jaxcoll_cuda_plan OBJECT failure.cc gemms.cc plan.cc plan_matmul.cc)
 
 # All that calls CUDA's runtime. Tests link it against a stand-in for that.
-add_library(jaxcoll_cuda_host OBJECT cublas.cc gpu.cc memory.cc ../handlers/cuda.cc)
+add_library(jaxcoll_cuda_host OBJECT cublas.cc gpu.cc launch.cc memory.cc siblings.cc streams.cc
+                                     ../handlers/cuda.cc)
 target_link_libraries(jaxcoll_cuda_host PUBLIC jaxcoll_handlers ${CMAKE_DL_LIBS})
 
 function(jaxcoll_add_cuda_module name)

@@ -10,16 +10,17 @@
 
 namespace jaxcoll::gpu {
 
-// Throws if the library or one of its functions is missing. Only the first success counts.
-void load_cublas(const std::string& path);
+// Where `Cublas` will find the library, which is loaded only for a program with a GEMM.
+void set_cublas_path(const std::string& path);
+// Throws if the library or one of its functions is missing.
+void load_cublas();
 
-// For the GPU that is current when it is made and used.
+// The GPU must be current when it is used.
 class Cublas {
  public:
-  Cublas();
+  explicit Cublas(int ordinal);
 
-  // Chooses an algorithm for `shape`, unless it has one.
-  void prepare(const GemmShape& shape) { recipe(shape); }
+  // All share one workspace, so no two may run at once.
   void multiply(const Product& product, cudaStream_t stream);
 
  private:
@@ -33,9 +34,11 @@ class Cublas {
     lt::Choice choice;
   };
 
-  const Recipe& recipe(const GemmShape& shape);
+  const Recipe& recipe(const Product& product);
 
   Handle context_;
+  int multiprocessors_ = 0;
+  void* workspace_ = nullptr;
   std::map<GemmShape, Recipe> recipes_;
 };
 

@@ -10,8 +10,15 @@
 namespace jaxcoll::gpu::lt {
 
 inline constexpr int kCompute32F = 68;
-inline constexpr int kTransposeA = 3;  // an attribute of the operation
-inline constexpr int32_t kTransposed = 1;
+inline constexpr int kTransposeA = 3;  // attributes of the operation
+inline constexpr int kMultiprocessors = 15;
+inline constexpr int kScalePointers[] = {17, 18};  // of A and B
+inline constexpr int kScaleModes[] = {31, 32};
+inline constexpr int32_t kTransposed = 1;  // and their values
+inline constexpr int32_t kScalar = 0;
+inline constexpr int32_t kOuterVector = 3;
+inline constexpr int32_t kVector128 = 4;
+inline constexpr int32_t kBlock128 = 5;
 inline constexpr int kMaxWorkspaceBytes = 1;  // attributes of the preference
 inline constexpr int kAlignments[] = {5, 6, 7, 8};
 

@@ -2,18 +2,26 @@
 
 #include <atomic>
 #include <cstring>
-#include <vector>
+#include <mutex>
+#include <set>
+#include <utility>
 
 #include "protocol/faults.h"
 
 namespace jaxcoll::gpu {
 namespace {
 
+std::string text_of(const void* words, size_t count) {
+  const auto* letters = static_cast<const char*>(words);
+  return {letters, strnlen(letters, count * sizeof(uint64_t))};
+}
+
 std::string explain(const Cause& cause, const std::string& detail) {
   const int64_t* values = cause.values;
+  const double seconds = static_cast<double>(values[2]) / 1e9;
   const auto late = [&](const std::string& purpose) {
-    return cat(timed_out(static_cast<double>(values[2]) / 1e9), "rank ", cause.peer, " to ",
-               purpose, " (seen ", values[0], ", wanted ", values[1], ")");
+    return cat(timed_out(seconds), "rank ", cause.peer, " to ", purpose, " (seen ", values[0],
+               ", wanted ", values[1], ")");
   };
   switch (cause.why) {
     case Why::kText:
@@ -28,6 +36,18 @@ std::string explain(const Cause& cause, const std::string& detail) {
       return late("send its data");
     case Why::kNoSignal:
       return late(cat("signal on channel ", values[3]));
+    case Why::kNoMessage:
+      return cat(timed_out(seconds), "rank ", cause.peer, " to send with tag ", values[0]);
+    case Why::kNoRoom:
+      return cat(timed_out(seconds), "rank ", cause.peer,
+                 " or others to receive earlier messages: ", "the limit of ", values[1],
+                 " bytes in flight leaves no room for ", values[0]);
+    case Why::kOtherType:
+      return cat("the message from rank ", cause.peer, " with tag ", values[0], " is ",
+                 text_of(values + 1, kTypeWords), " but `like` is ",
+                 detail.substr(detail.find('=') + 1));
+    case Why::kSkipped:
+      return cat("rank ", cause.peer, " skipped this call, and is in a later launch");
     case Why::kOtherCall:
       return cat("rank ", cause.peer, " is in another call, or has other shapes or arguments. ",
                  "On CUDA all ranks must make the same calls in the same order");
@@ -38,6 +58,16 @@ std::string explain(const Cause& cause, const std::string& detail) {
   return "the cause is unreadable";
 }
 
+std::string explain(const Failure& failure) {
+  const uint64_t* words = failure.words;
+  Cause cause{static_cast<Why>(words[Failure::kWhy]), static_cast<int>(words[Failure::kPeer])};
+  std::memcpy(cause.values, words + Failure::kValues, sizeof(cause.values));
+  const std::string text = text_of(words + Failure::kText, kTextWords);
+  const size_t newline = text.find('\n');
+  return cat(text.substr(0, newline), " on rank ", words[Failure::kRank], ": ",
+             explain(cause, text.substr(newline + 1)));
+}
+
 }  // namespace
 
 void set_text(Call& call, const std::string& name, const std::string& detail) {
@@ -46,21 +76,31 @@ void set_text(Call& call, const std::string& name, const std::string& detail) {
   std::memcpy(call.text, text, sizeof(text));
 }
 
-std::optional<std::string> read_report(Failure& report) {
-  // Kernels leave a report alone until it is cleared, so the rest can be read plainly.
-  if (std::atomic_ref(report.launch).load(std::memory_order_acquire) == 0) return std::nullopt;
-  const uint64_t* words = report.words;
-  Cause cause{static_cast<Why>(words[Failure::kWhy]), static_cast<int>(words[Failure::kPeer])};
-  std::memcpy(cause.values, words + Failure::kValues, sizeof(cause.values));
-  const auto* letters = reinterpret_cast<const char*>(words + Failure::kText);
-  const std::string text(letters, strnlen(letters, sizeof(Call::text)));
-  const size_t newline = text.find('\n');
-  return cat(text.substr(0, newline), " on rank ", words[Failure::kRank], ": ",
-             explain(cause, text.substr(newline + 1)));
+std::vector<Failed> take_failures(Report& report) {
+  std::vector<Failed> taken;
+  for (Failure& failure : report.failures) {
+    // Kernels leave a failure alone until it is cleared, so the rest can be read plainly.
+    const std::atomic_ref launch(failure.launch);
+    if (launch.load(std::memory_order_acquire) == 0) continue;
+    taken.push_back({launch, explain(failure)});
+    launch.store(0, std::memory_order_release);
+  }
+  return taken;
 }
 
-void clear_report(Failure& report) {
-  std::atomic_ref(report.launch).store(0, std::memory_order_release);
+bool is_news(uint64_t launch) {
+  static std::mutex mutex;
+  static std::set<uint64_t> told;
+  const std::scoped_lock lock(mutex);
+  return told.insert(launch).second;
+}
+
+std::optional<std::string> take_news(std::vector<Failed>& failures) {
+  std::optional<std::string> first;
+  for (Failed& failed : std::exchange(failures, {})) {
+    if (is_news(failed.launch) && !first) first = std::move(failed.text);
+  }
+  return first;
 }
 
 }  // namespace jaxcoll::gpu

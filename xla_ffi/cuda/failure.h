@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cuda/state.h"
 
@@ -11,8 +12,17 @@ namespace jaxcoll::gpu {
 // Text that does not fit is cut short.
 void set_text(Call& call, const std::string& name, const std::string& detail);
 
-// What a kernel has reported, if anything, like "psum on rank 1: timed out ...".
-std::optional<std::string> read_report(Failure& report);
-void clear_report(Failure& report);
+struct Failed {
+  uint64_t launch;
+  std::string text;  // like "psum on rank 1: timed out ..."
+};
+
+// What kernels have reported since the last call.
+std::vector<Failed> take_failures(Report& report);
+
+// True only the first time: several GPUs of this process may report one launch.
+bool is_news(uint64_t launch);
+// Empties `failures`, and returns the first that no caller has had.
+std::optional<std::string> take_news(std::vector<Failed>& failures);
 
 }  // namespace jaxcoll::gpu

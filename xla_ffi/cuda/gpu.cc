@@ -1,9 +1,7 @@
 #include "cuda/gpu.h"
 
 #include <algorithm>
-#include <cstring>
 
-#include "cuda/failure.h"
 #include "cuda/kernels.h"
 #include "cuda/memory.h"
 
@@ -13,62 +11,10 @@ namespace {
 std::mutex registry_mutex;
 std::map<int, Gpu*> registry;  // never deleted: CUDA may be gone by the time destructors run
 
-// A queue that launches nothing, and only prepares the GEMMs.
-class Rehearsal : public Queue {
- public:
-  explicit Rehearsal(std::function<void(const GemmShape&)> prepare)
-      : prepare_(std::move(prepare)) {}
-
-  void launch(const Step&, int) override {}
-  void multiply(const Product& product) override { prepare_(product.shape); }
-  void launch_aside(const Step&, int) override {}
-  void join() override {}
-
- private:
-  std::function<void(const GemmShape&)> prepare_;
-};
-
 }  // namespace
 
-class Gpu::Streams : public Queue {
- public:
-  Streams(Gpu& gpu, cudaStream_t stream, const Call& call)
-      : gpu_(gpu), stream_(stream), call_(call) {}
-
-  void launch(const Step& step, int blocks) override {
-    require_cuda(launch_kernel(stream_, call_, step, blocks), "start a kernel");
-  }
-
-  void multiply(const Product& product) override {
-    const std::scoped_lock lock(gpu_.gemms_);
-    gpu_.cublas().multiply(product, stream_);
-  }
-
-  void launch_aside(const Step& step, int blocks) override {
-    order(stream_, gpu_.aside_);
-    has_forked_ = true;
-    require_cuda(launch_kernel(gpu_.aside_, call_, step, blocks), "start a kernel");
-  }
-
-  void join() override {
-    if (has_forked_) order(gpu_.aside_, stream_);
-    has_forked_ = false;
-  }
-
- private:
-  // CUDA ties a wait to the event's latest record, so one event can be used again and again.
-  void order(cudaStream_t first, cudaStream_t second) const {
-    require_cuda(cudaEventRecord(gpu_.handover_, first), "record an event");
-    require_cuda(cudaStreamWaitEvent(second, gpu_.handover_, 0), "order two streams");
-  }
-
-  Gpu& gpu_;
-  cudaStream_t stream_;
-  const Call& call_;
-  bool has_forked_ = false;
-};
-
-Gpu::Gpu(int ordinal, int id, int seat, int seats) : ordinal_(ordinal), id_(id), seat_(seat) {
+Gpu::Gpu(int ordinal, int id, int seat, int seats)
+    : ordinal_(ordinal), id_(id), seat_(seat), seats_(seats) {
   if (seat < 0 || seat >= seats || seats > kMaxDevices) {
     throw Error("a host with ", seats, " GPUs is over the limit of ", kMaxDevices);
   }
@@ -76,18 +22,9 @@ Gpu::Gpu(int ordinal, int id, int seat, int seats) : ordinal_(ordinal), id_(id),
   require_cuda(load_kernels(), "load the kernels");
   heap_ = pointer<Heap>(allocate(ordinal, heap_bytes(seats, kTileBytes)));
   void* report = nullptr;  // with unified addressing, the GPU uses the same address
-  require_cuda(cudaHostAlloc(&report, sizeof(Failure), cudaHostAllocMapped), "pin memory");
-  report_ = new (report) Failure{};
-
-  // With the higher priority, a chunk leaves as soon as a multiprocessor is free.
-  int least = 0;
-  int greatest = 0;
-  require_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "list priorities");
-  require_cuda(cudaStreamCreateWithPriority(&aside_, cudaStreamNonBlocking, greatest),
-               "create a stream");
-  for (cudaEvent_t* event : {&handover_, &done_}) {
-    require_cuda(cudaEventCreateWithFlags(event, cudaEventDisableTiming), "create an event");
-  }
+  require_cuda(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped), "pin memory");
+  report_ = new (report) Report{};
+  require_cuda(cudaEventCreateWithFlags(&done_, cudaEventDisableTiming), "create an event");
 }
 
 Gpu& Gpu::open(int ordinal, int id, int seat, int seats) {
@@ -99,25 +36,92 @@ Gpu& Gpu::open(int ordinal, int id, int seat, int seats) {
 Gpu& Gpu::at(int ordinal) {
   const std::scoped_lock lock(registry_mutex);
   const auto found = registry.find(ordinal);
-  if (found == registry.end()) {
-    throw Error("GPU ", ordinal, " is not set up. That happens when a program is lowered for it");
-  }
+  if (found == registry.end()) throw Error(kNotSetUp);
   return *found->second;
 }
 
-void Gpu::connect(int id, int seat, uintptr_t address, bool has_atomics) {
+void Gpu::connect(int id, int seat, uintptr_t address, bool has_atomics, bool is_own) {
   if (seat < 0 || seat >= kMaxDevices) throw Error("seat ", seat, " is out of range");
   const std::scoped_lock lock(tables_);
-  peers_[id] = {seat, pointer<Heap>(address), has_atomics};
+  peers_[id] = {seat, pointer<Heap>(address), has_atomics, is_own};
 }
 
 void Gpu::start_cublas() {
   make_current(ordinal_);
   const std::scoped_lock lock(gemms_);
-  cublas();
+  if (!cublas_) cublas_.emplace(ordinal_);
 }
 
-Cublas& Gpu::cublas() { return cublas_ ? *cublas_ : cublas_.emplace(); }
+void Gpu::multiply(const Product& product, cudaStream_t stream) {
+  const std::scoped_lock lock(gemms_);
+  if (!cublas_) throw Error("the launch has not started cuBLASLt");
+  cublas_->multiply(product, stream);
+}
+
+Gpu::Side Gpu::side_of(cudaStream_t stream) {
+  const std::scoped_lock lock(tables_);
+  if (const auto found = sides_.find(stream); found != sides_.end()) return found->second;
+  // With the higher priority, a chunk leaves as soon as a multiprocessor is free.
+  int least = 0;
+  int greatest = 0;
+  Side side;
+  require_cuda(cudaDeviceGetStreamPriorityRange(&least, &greatest), "list priorities");
+  require_cuda(cudaStreamCreateWithPriority(&side.stream, cudaStreamNonBlocking, greatest),
+               "create a stream");
+  require_cuda(cudaEventCreateWithFlags(&side.event, cudaEventDisableTiming), "create an event");
+  return sides_[stream] = side;
+}
+
+void Gpu::await_turn() {
+  std::unique_lock lock(turns_);
+  if (holder_ == std::this_thread::get_id()) {
+    throw Error("a callback cannot use jaxcoll on the GPU whose program is calling it");
+  }
+  turn_ended_.wait(lock, [this] { return !holder_; });
+  holder_ = std::this_thread::get_id();
+}
+
+void Gpu::take_turn(Launch* launch, cudaStream_t stream) {
+  await_turn();
+  launch_ = launch;
+  const cudaError_t status =
+      stream != last_stream_ ? cudaStreamWaitEvent(stream, done_, 0) : cudaSuccess;
+  if (status != cudaSuccess) end_turn();
+  require_cuda(status, "order two streams");
+}
+
+void Gpu::end_turn() {
+  const std::scoped_lock lock(turns_);
+  launch_ = nullptr;
+  holder_.reset();
+  turn_ended_.notify_one();
+}
+
+Launch& Gpu::launch() const {
+  if (launch_ == nullptr) throw Error("the launch has not begun");
+  return *launch_;
+}
+
+cudaEvent_t Gpu::record_done(cudaStream_t stream) {
+  require_cuda(cudaEventRecord(done_, stream), "record an event");
+  last_stream_ = stream;
+  return done_;
+}
+
+std::vector<Failed>& Gpu::failures() {
+  for (Failed& failed : take_failures(*report_)) failures_.push_back(std::move(failed));
+  return failures_;
+}
+
+// No kernel of ours runs meanwhile, and none is queued.
+template <typename Action>
+auto Gpu::while_idle(const Action& action) {
+  make_current(ordinal_);
+  await_turn();
+  const std::unique_ptr<Gpu, void (*)(Gpu*)> turn(this, [](Gpu* gpu) { gpu->end_turn(); });
+  require_cuda(cudaEventSynchronize(done_), "wait for the ops");
+  return action();
+}
 
 void Gpu::add_buffer(int32_t id, size_t bytes, const std::map<int, uintptr_t>& windows) {
   BufferEntry entry{{}, bytes, {}};
@@ -140,20 +144,18 @@ void Gpu::add_buffer(int32_t id, size_t bytes, const std::map<int, uintptr_t>& w
 }
 
 void Gpu::remove_buffer(int32_t id) {
-  make_current(ordinal_);
-  // No op can be queued meanwhile, so none finds the entry half removed.
-  const std::scoped_lock running(running_);
-  require_cuda(cudaEventSynchronize(done_), "wait for the ops");
-  const std::scoped_lock lock(tables_);
-  const auto buffer = std::ranges::find(buffers_, id, &Buffer::id);
-  if (buffer == buffers_.end()) return;
-  const uint64_t none = 0;
-  copy_now(&heap_->buffer_ids[buffer - buffers_.begin()], &none, sizeof(none));
-  *buffer = {};
+  while_idle([&] {
+    const std::scoped_lock lock(tables_);
+    const auto buffer = std::ranges::find(buffers_, id, &Buffer::id);
+    if (buffer == buffers_.end()) return;
+    const uint64_t none = 0;
+    copy_now(&heap_->buffer_ids[buffer - buffers_.begin()], &none, sizeof(none));
+    *buffer = {};
+  });
 }
 
 void Gpu::read_buffer(int32_t id, std::byte* to, size_t bytes) {
-  if (const auto failure = drain()) throw Error("an earlier call failed: ", *failure);
+  make_current(ordinal_);
   const std::scoped_lock lock(tables_);
   const auto buffer = std::ranges::find(buffers_, id, &Buffer::id);
   if (id <= 0 || buffer == buffers_.end()) {
@@ -164,16 +166,14 @@ void Gpu::read_buffer(int32_t id, std::byte* to, size_t bytes) {
 }
 
 std::optional<std::string> Gpu::drain() {
-  make_current(ordinal_);
-  const std::scoped_lock lock(running_);
-  require_cuda(cudaEventSynchronize(done_), "wait for the ops");
-  return read_report(*report_);
+  return while_idle([this] { return take_news(failures()); });
 }
 
 Call Gpu::place(const Placement& placement) {
   Call call;
   call.expected_position = placement.locate(id_, -1);
   call.rank = placement.rank_of[call.expected_position];
+  call.host_seats = seats_;
   call.report = report_;
   set_text(call, placement.name, placement.detail);
 
@@ -183,62 +183,17 @@ Call Gpu::place(const Placement& placement) {
     if (peer == peers_.end()) continue;  // on another host
     call.heaps[peer->second.seat] = peer->second.heap;
     if (peer->second.has_atomics) call.atomic_seats |= bit(peer->second.seat);
+    if (peer->second.is_own) call.own_seats |= bit(peer->second.seat);
   }
   call.ranks = 0;
   for (const int32_t id : placement.members(call.expected_position)) {
     if (!peers_.contains(id) || call.ranks == kMaxDevices) {
-      throw Error("device ", id,
-                  " is not connected. That happens when a program is lowered for it");
+      throw Error("device ", id_, " cannot reach device ", id,
+                  ". That needs one host, peer access ", "and jaxcoll.initialize()");
     }
     call.seats[call.ranks++] = static_cast<uint8_t>(peers_.at(id).seat);
   }
   return call;
-}
-
-void Gpu::rehearse(const Call& call, const Work& work) {
-  make_current(ordinal_);
-  Rehearsal queue([this](const GemmShape& shape) {
-    const std::scoped_lock lock(gemms_);
-    cublas().prepare(shape);
-  });
-  work(queue, call);
-}
-
-void Gpu::run(cudaStream_t stream, const Call& call, const Work& work, const Work& after) {
-  make_current(ordinal_);
-  const std::scoped_lock lock(running_);
-  if (stream != last_stream_)
-    require_cuda(cudaStreamWaitEvent(stream, done_, 0), "order two streams");
-  last_stream_ = stream;
-
-  // The kernels of a failed launch do nothing and report nothing, so the error must come from here.
-  if (call.launch == failed_launch_) throw Error("this launch has failed already");
-  // A deferred failure is never cleared. Each rank that raised it would fail its peers' next
-  // launch.
-  const std::optional<std::string> earlier = read_report(*report_);
-  bool waits = !options.defers_errors;
-  Streams queue(*this, stream, call);
-  try {
-    if (earlier) throw Error("an earlier call failed, so this GPU takes no more: ", *earlier);
-    work(queue, call);
-    if (!waits) after(queue, call);
-  } catch (const Error& error) {
-    // Only a kernel can write to the peers' memory, so one is launched to tell them.
-    Call failing = call;
-    const std::string text(reinterpret_cast<const char*>(call.text));
-    set_text(failing, text.substr(0, text.find('\n')), error.what());
-    queue.join();
-    if (launch_kernel(stream, failing, Raise{}, 1) != cudaSuccess || earlier) throw;
-    waits = true;
-  }
-  require_cuda(cudaEventRecord(done_, stream), "record an event");
-  if (!waits) return;
-  require_cuda(cudaEventSynchronize(done_), "run the kernels");
-  if (const auto failure = read_report(*report_)) {
-    if (!options.defers_errors) clear_report(*report_);
-    failed_launch_ = call.launch;
-    throw Error(*failure);
-  }
 }
 
 }  // namespace jaxcoll::gpu

@@ -1,41 +1,45 @@
-// One of this process's GPUs: its heap, its view of its peers, and the ops that it runs.
+// One of this process's GPUs: its heap, its view of its peers, and whose turn it is.
 #pragma once
 
 #include <array>
-#include <atomic>
-#include <functional>
+#include <condition_variable>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
 
 #include "cuda/cublas.h"
-#include "cuda/plan.h"
+#include "cuda/failure.h"
 #include "protocol/placement.h"
 
 namespace jaxcoll::gpu {
 
-struct Options {
-  std::atomic<double> timeout = 300;
-  std::atomic<bool> defers_errors = false;
-};
+inline constexpr char kNotSetUp[] =
+    "jaxcoll has not set up this GPU. Call jaxcoll.initialize() before a program is compiled or "
+    "loaded";
 
-inline Options options;
+class Launch;
 
 class Gpu {
  public:
-  using Work = std::function<void(Queue&, const Call&)>;
+  // A second stream, for what runs alongside a GEMM.
+  struct Side {
+    cudaStream_t stream = nullptr;
+    cudaEvent_t event = nullptr;
+  };
 
   // `id` is the jax.Device id, and `seats` the number of GPUs on the host. A Gpu lasts until exit.
   static Gpu& open(int ordinal, int id, int seat, int seats);
   static Gpu& at(int ordinal);
 
   int ordinal() const { return ordinal_; }
+  int id() const { return id_; }
   uintptr_t heap() const { return reinterpret_cast<uintptr_t>(heap_); }
+  Report& report() const { return *report_; }
 
   // `address` is the peer's heap, as this GPU sees it. A GPU is its own peer too.
-  void connect(int id, int seat, uintptr_t address, bool has_atomics);
-  void start_cublas();
+  void connect(int id, int seat, uintptr_t address, bool has_atomics, bool is_own);
 
   // `windows` is by seat.
   void add_buffer(int32_t id, size_t bytes, const std::map<int, uintptr_t>& windows);
@@ -43,23 +47,35 @@ class Gpu {
   void remove_buffer(int32_t id);
   void read_buffer(int32_t id, std::byte* to, size_t bytes);
 
-  // Waits for the queued ops, and returns the failure that deferred errors have kept back.
+  // Waits for the queued launches, and returns a failure that no caller has had yet.
   std::optional<std::string> drain();
 
   // The parts of a call that follow from the placement.
   Call place(const Placement& placement);
-  // Chooses the algorithms for the GEMMs of `work` ahead of its first run, and queues nothing.
-  void rehearse(const Call& call, const Work& work);
-  // Queues `work`, and `after` if errors are deferred. Throws with the launch's first failure.
-  void run(cudaStream_t stream, const Call& call, const Work& work, const Work& after);
+
+  // Allocates, so it must come before any kernel of the launch waits.
+  void start_cublas();
+  void multiply(const Product& product, cudaStream_t stream);
+  // Each of XLA's streams has its own, since a capture takes it over for a while.
+  Side side_of(cudaStream_t stream);
+
+  // Launches share the heap, so they queue their work one at a time, and each after the last one's.
+  void take_turn(Launch* launch, cudaStream_t stream);
+  void end_turn();
+
+  // The rest is for whoever has the turn.
+  Launch& launch() const;
+  // Marks the end of the work that the next turn will follow.
+  cudaEvent_t record_done(cudaStream_t stream);
+  // Those that the kernels have reported so far, and nobody has taken.
+  std::vector<Failed>& failures();
 
  private:
-  class Streams;
-
   struct Peer {
     int seat;
     Heap* heap;
     bool has_atomics;
+    bool is_own;
   };
 
   struct Buffer {
@@ -69,27 +85,32 @@ class Gpu {
   };
 
   Gpu(int ordinal, int id, int seat, int seats);
-  Cublas& cublas();
+  void await_turn();
+  template <typename Action>
+  auto while_idle(const Action& action);
 
   const int ordinal_;
   const int id_;
   const int seat_;
+  const int seats_;
   Heap* heap_ = nullptr;
-  Failure* report_ = nullptr;
+  Report* report_ = nullptr;
 
   std::mutex tables_;  // never held while waiting for a kernel
   std::map<int, Peer> peers_;
   std::array<Buffer, kMaxBuffers> buffers_;  // in step with the heap's
+  std::map<cudaStream_t, Side> sides_;
 
   std::mutex gemms_;
   std::optional<Cublas> cublas_;
 
-  std::mutex running_;  // ops share the heap, so they run one at a time
-  uint64_t failed_launch_ = 0;
+  std::mutex turns_;
+  std::condition_variable turn_ended_;
+  std::optional<std::thread::id> holder_;
+  Launch* launch_ = nullptr;
   cudaStream_t last_stream_ = nullptr;
-  cudaStream_t aside_ = nullptr;
-  cudaEvent_t handover_ = nullptr;  // between the two streams
-  cudaEvent_t done_ = nullptr;      // follows the last op
+  cudaEvent_t done_ = nullptr;
+  std::vector<Failed> failures_;
 };
 
 }  // namespace jaxcoll::gpu

@@ -1,134 +1,261 @@
-// Matmul + reduce-scatter: a GEMM for each destination, whose chunk travels during the next GEMM.
-//
-// The GEMM sees no scales. Our kernels apply them, so any block shape and any alignment will do.
+// The fused matmuls. With many rows there is a GEMM for each rank, and a chunk or a shard travels
+// during the next one. With few rows, reading the weight is the cost, so one GEMM serves all.
 #include <algorithm>
+#include <vector>
 
-#include "cuda/plan.h"
-#include "protocol/error.h"
+#include "cuda/gemms.h"
 
 namespace jaxcoll::gpu {
 namespace {
 
-constexpr size_t kPadding = 16;  // in elements; what fp8 GEMMs ask of N and K
-constexpr size_t kWorkspaceAlignment = 256;
 // Each of these blocks takes a multiprocessor from the GEMM.
 constexpr int kShiftBlocks = 16;
 
-void expect(bool condition) {
-  if (!condition) throw Error("the custom call is malformed: its workspace does not fit");
+size_t rows_of(const Array& array) { return array.elements(0, array.dims.size() - 1); }
+
+Finish finish_for(const Matmul& matmul, size_t run) {
+  Finish finish{matmul.out.data, matmul.out.type, static_cast<size_t>(matmul.out.dims.back()), run};
+  finish.bias = matmul.bias;
+  finish.result_scale = matmul.result_scale;
+  return finish;
 }
 
-// `packed` gives the type that the GEMM takes, and is empty if the operand will do as it is.
-Pack describe(const ScaledArray& operand, size_t k_dim, size_t parts, size_t run, size_t padding,
-              const Array& packed) {
-  const Array& values = operand.values;
-  expect(values.dims.size() <= kMaxDims);
-  Pack step{};
-  step.values = values.data;
-  step.type = values.type;
-  step.scale = operand.scale.as<float>();
-  step.k = operand.axis(k_dim);
-  size_t rows = 1;
-  for (size_t d = 0; d < values.dims.size(); ++d) {
-    if (d == k_dim) continue;
-    step.dims[step.dim_count++] = operand.axis(d);
-    rows *= values.dims[d];
-  }
-  step.row_stride = k_dim == 0 ? 1 : step.k.size;
-  step.k_stride = k_dim == 0 ? rows : 1;
-  step.parts = parts;
-  step.rows = rows / parts;
-  step.run = parts == 1 ? rows : run;
-  step.padded_rows = round_up(step.rows, padding);
-  step.padded_k = round_up(std::max<size_t>(step.k.size, 1), kPadding);
-  step.packed = packed.bytes() > 0 ? packed.data : nullptr;
-  step.packed_type = packed.type;
+template <typename Reducing>
+Finish finish_for(const Call& call, const Reducing& request, size_t run) {
+  const Array& a = request.matmul.a.values;
+  Finish finish = finish_for(request.matmul, run);
+  finish.divisor = static_cast<float>(request.average ? call.ranks : 1);
+  finish.num_rows = request.num_rows;
+  finish.capacity = a.dims[0];
+  finish.rows_per_entry = a.elements(1, a.dims.size() - 1);
+  return finish;
+}
 
-  if (step.packed != nullptr) {
-    expect(packed.elements() == parts * step.padded_rows * step.padded_k);
-    expect(packed.element_bytes > 1 || packed.type == values.type);
-    expect(!step.scales_values() || packed.type == DType::kF32);
+void conclude(const Planner& planner, const Partials& partials, int count, const Finish& finish) {
+  planner.launch(Conclude{partials, count, finish},
+                 blocks_for(partials.first.elements() * sizeof(float), planner.call));
+}
+
+// Multiplies without talking to anybody.
+void multiply_alone(const Planner& planner, Gemms& gemms, const ScaledArray& a,
+                    const Finish& finish, int busy_blocks = 0) {
+  gemms.take(a);
+  if (planner.gemm.is_direct) {
+    const size_t rows = gemms.partials().first.rows;
+    expect_fit(finish.num_rows == nullptr && finish.run == rows);
+    gemms.multiply(0, busy_blocks,
+                   finish.out + finish.part * rows * finish.columns * size_of(finish.type));
   } else {
-    expect(packed.type == values.type && k_dim != 0 && !step.scales_values());
-    expect(step.run == step.rows && step.padded_rows == step.rows && step.padded_k == step.k.size);
+    gemms.multiply(0, busy_blocks);
+    conclude(planner, gemms.partials(), 1, finish);
   }
-  return step;
 }
 
-const std::byte* matrix(const Pack& step, int rank) {
-  const size_t part = step.parts == 1 ? 0 : rank;
-  return (step.packed != nullptr ? step.packed : step.values) +
-         part * step.padded_rows * step.padded_k * size_of(step.packed_type);
+void combine(const Planner& planner, const Partials& partials, const Finish& finish) {
+  const Tiling tiling(partials.wire_bytes(0), planner.call);
+  planner.launch(Combine{tiling.tile, partials, finish}, tiling.blocks);
 }
 
-const float* factors(const Pack& step, int rank) {
-  return step.factors + (step.parts == 1 ? 0 : rank * step.padded_rows);
+void multiply_and_scatter(const Planner& planner, const Matmul& matmul, const Cut& cut,
+                          const Finish& finish) {
+  const Call& call = planner.call;
+  Gemms gemms(planner, matmul, matmul.a, cut);
+  if (call.ranks == 1) return multiply_alone(planner, gemms, matmul.a, finish);
+  expect_fit(!planner.gemm.is_direct);
+  gemms.take(matmul.a);
+  Partials partials = gemms.partials();
+  partials.wire = matmul.partial_type;
+  if (!cut.is_pipelined) {
+    gemms.multiply(0, 0);
+    return combine(planner, partials, finish);
+  }
+  const Tiling tiling(partials.wire_bytes(0), call, kShiftBlocks);
+  for (int distance = 1; distance < call.ranks; ++distance) {
+    const int to = (call.rank + distance) % call.ranks;
+    const int from = (call.rank + call.ranks - distance) % call.ranks;
+    gemms.multiply(to, distance > 1 ? tiling.blocks : 0);
+    planner.queue.launch_aside(Shift{tiling.tile, partials, to, from, finish.num_rows},
+                               tiling.blocks);
+  }
+  gemms.multiply(call.rank, tiling.blocks);
+  planner.queue.join();
+  conclude(planner, partials, call.ranks, finish);
 }
 
-void launch_pack(Queue& queue, const Call& call, const Pack& step) {
-  const size_t row_bytes =
-      step.packed != nullptr ? step.padded_k * size_of(step.packed_type) : sizeof(float);
-  queue.launch(step, blocks_for(step.parts * step.padded_rows * row_bytes, call));
+// Each rank has finished `rows` rows of `out`, or fewer at its end, and gives them to the others.
+void share_rows(const Planner& planner, const Array& out, size_t rows) {
+  const Call& call = planner.call;
+  const size_t run = rows * out.dims.back() * out.element_bytes;
+  const Share all{{out.data, 1, run, static_cast<size_t>(call.ranks)}, out.bytes()};
+  const Mask others = call.everyone() & ~bit(call.rank);
+  const std::byte* mine = out.data + std::min(out.bytes(), run * call.rank);
+  move(planner, all_of(Pieces::whole(mine, all.bytes(call.rank))), all, others, others);
+}
+
+// An array of `shard`'s type for each rank, concatenated along `dimension`.
+Pieces concatenated(const Array& shard, size_t dimension, size_t ranks, std::byte* base) {
+  return {base, shard.elements(0, dimension),
+          shard.elements(dimension, shard.dims.size()) * shard.element_bytes, ranks};
+}
+
+// Where an all-gather puts the other ranks' scales and values.
+struct Arrivals {
+  Arrivals(const Planner& planner, const ScaledArray& a, std::byte* values_if_any) {
+    const Array& room = planner.workspace[3];
+    const size_t ranks = planner.call.ranks;
+    const size_t scale_bytes = a.scale.data != nullptr ? round_up(ranks * a.scale.bytes(), 256) : 0;
+    const size_t value_bytes = values_if_any != nullptr ? 0 : ranks * a.values.bytes();
+    expect_fit(ranks == 1 || scale_bytes + value_bytes <= room.bytes());
+    scales = room.data;
+    values = values_if_any != nullptr ? values_if_any : room.data + scale_bytes;
+  }
+
+  std::byte* scales;
+  std::byte* values;
+};
+
+void gather_then_multiply(const Planner& planner, const AllGatherMatmul& request) {
+  const Matmul& matmul = request.matmul;
+  const size_t ranks = planner.call.ranks;
+  const size_t d = matmul.dimension;
+  const Arrivals arrivals(planner, matmul.a, request.gathered.base);
+  const auto gather = [&](Array& array, std::vector<int64_t>& dims, std::byte* to) {
+    plan_op(planner,
+            Exchange{Pieces::whole(array.data, array.bytes()), concatenated(array, d, ranks, to)});
+    dims.assign(array.dims.begin(), array.dims.end());
+    dims[d] *= static_cast<int64_t>(ranks);
+    array.data = to;
+    array.dims = dims;
+  };
+  ScaledArray whole = matmul.a;
+  std::vector<int64_t> value_dims;
+  std::vector<int64_t> scale_dims;
+  std::vector<int64_t> blocks(whole.blocks.begin(), whole.blocks.end());
+  if (whole.scale.data != nullptr) {
+    // The shards' blocks must line up.
+    const ScaleAxis axis = whole.axis(d);
+    expect_fit(std::min(axis.block, axis.size) * whole.scale.dims[d] == axis.size);
+    blocks[d] = 0;
+    whole.blocks = blocks;
+    gather(whole.scale, scale_dims, arrivals.scales);
+  }
+  gather(whole.values, value_dims, arrivals.values);
+  Gemms gemms(planner, matmul, whole, {});
+  multiply_alone(planner, gemms, whole, finish_for(matmul, rows_of(whole.values)));
+}
+
+void multiply_while_gathering(const Planner& planner, const AllGatherMatmul& request) {
+  const Call& call = planner.call;
+  const Matmul& matmul = request.matmul;
+  const ScaledArray& own = matmul.a;
+  const size_t ranks = call.ranks;
+  const Pieces& gathered = request.gathered;
+  const size_t last = own.values.dims.size() - 1;
+  expect_fit(matmul.dimension < last || ranks == 1);
+  const Arrivals arrivals(planner, own, gathered.outer == 1 ? gathered.base : nullptr);
+  const auto send_aside = [&](const Array& array, std::byte* slots, Mask to, Mask from) {
+    const Tiling tiling(array.bytes(), call, kShiftBlocks);
+    planner.queue.launch_aside(Move{tiling.tile, all_of(Pieces::whole(array.data, array.bytes())),
+                                    all_of({slots, 1, array.bytes(), ranks}), to, from},
+                               tiling.blocks);
+    return tiling.blocks;
+  };
+
+  const bool has_scale = own.scale.data != nullptr;
+  if (has_scale && ranks > 1) {
+    send_aside(own.scale, arrivals.scales, call.everyone(), call.everyone());
+  }
+  Gemms gemms(planner, matmul, own, {});
+  Finish finish = finish_for(matmul, own.values.elements(ranks > 1 ? matmul.dimension : 0, last));
+  finish.parts = ranks;
+  finish.holds_all_rows = true;
+  for (int distance = 0; distance < call.ranks; ++distance) {
+    const int from = (call.rank + call.ranks - distance) % call.ranks;
+    int busy_blocks = 0;
+    if (distance + 1 < call.ranks) {
+      busy_blocks =
+          send_aside(own.values, arrivals.values, bit((call.rank + distance + 1) % call.ranks),
+                     bit((from + call.ranks - 1) % call.ranks));
+    }
+    ScaledArray shard = own;
+    if (distance > 0) {
+      shard.values.data = arrivals.values + from * own.values.bytes();
+      if (has_scale) shard.scale.data = arrivals.scales + from * own.scale.bytes();
+    }
+    finish.part = from;
+    multiply_alone(planner, gemms, shard, finish, busy_blocks);
+    if (gathered.base != nullptr && (distance == 0 || gathered.outer > 1)) {
+      planner.launch(Place{gathered, from, shard.values.data},
+                     blocks_for(own.values.bytes(), call));
+    }
+    planner.queue.join();
+  }
 }
 
 }  // namespace
 
 void plan_op(const Planner& planner, const MatmulReduceScatter& request) {
-  Queue& queue = planner.queue;
   const Call& call = planner.call;
-  const std::span<const Array> workspace = planner.workspace;
+  const Matmul& matmul = request.matmul;
+  const Array& out = matmul.out;
+  if (out.elements() == 0) return;
+  const size_t last = out.dims.size() - 1;
+  Cut cut{.is_pipelined = planner.gemm.is_pipelined};
+  Finish finish = finish_for(call, request, rows_of(out));
+  if (matmul.dimension == last) {
+    cut.column_parts = call.ranks;
+    if (finish.bias != nullptr) finish.bias += call.rank * finish.columns;
+  } else if (call.ranks > 1) {
+    cut.row_parts = finish.parts = call.ranks;
+    cut.run = finish.run = out.elements(matmul.dimension, last);
+    finish.part = call.rank;
+  }
+  multiply_and_scatter(planner, matmul, cut, finish);
+}
+
+void plan_op(const Planner& planner, const MatmulAllReduce& request) {
+  const Call& call = planner.call;
   const Matmul& matmul = request.matmul;
   if (matmul.out.elements() == 0) return;
-  const auto ranks = static_cast<size_t>(call.ranks);
-  const size_t last = matmul.out.dims.size() - 1;
-  const bool cuts_columns = matmul.dimension == last;
-  const auto columns = static_cast<size_t>(matmul.out.dims[last]);
-  Pack a = describe(matmul.a, last, cuts_columns ? 1 : ranks,
-                    matmul.out.elements(matmul.dimension, last), 1, workspace[0]);
-  Pack b = describe(matmul.b, matmul.transpose_b ? 1 : 0, cuts_columns ? ranks : 1, columns,
-                    kPadding, workspace[1]);
+  const size_t ranks = call.ranks;
+  const size_t rows = rows_of(matmul.out);
+  const Finish all_rows = finish_for(call, request, rows);
+  if (ranks == 1) return multiply_and_scatter(planner, matmul, {}, all_rows);
 
-  // Our chunk for each rank, then the other ranks' chunks for us, then the factors.
-  const size_t chunk_size = a.rows * b.padded_rows;
-  auto* const chunks = workspace[2].as<float>();
-  expect(workspace[2].bytes() / sizeof(float) ==
-         (2 * ranks - 1) * chunk_size + a.parts * a.padded_rows + b.parts * b.padded_rows);
-  float* const received = chunks + ranks * chunk_size;
-  a.factors = received + (ranks - 1) * chunk_size;
-  b.factors = a.factors + a.parts * a.padded_rows;
-  launch_pack(queue, call, a);
-  launch_pack(queue, call, b);
-
-  // cuBLASLt wants its workspace aligned further than XLA promises.
-  const size_t slack = std::min(kWorkspaceAlignment, workspace[3].bytes());
-  std::byte* const scratch =
-      workspace[3].data +
-      std::min(slack, -reinterpret_cast<uintptr_t>(workspace[3].data) % kWorkspaceAlignment);
-  const GemmShape shape{a.rows,        b.padded_rows, a.padded_k,
-                        a.packed_type, b.packed_type, workspace[3].bytes() - slack};
-  const auto multiply_for = [&](int rank) {
-    float* c = chunks + rank * chunk_size;
-    queue.multiply({shape, matrix(a, rank), matrix(b, rank), c, scratch});
-    return Chunk{c, factors(a, rank), factors(b, rank), a.rows, b.padded_rows};
-  };
-  const Tiling tiling(chunk_size * sizeof(float), call, kShiftBlocks);
-  for (int distance = 1; distance < call.ranks; ++distance) {
-    const int to = (call.rank + distance) % call.ranks;
-    const int from = (call.rank + call.ranks - distance) % call.ranks;
-    float* place = received + (from - (from > call.rank ? 1 : 0)) * chunk_size;
-    queue.launch_aside(Shift{tiling.tile, multiply_for(to), to, from, place, request.num_rows},
-                       tiling.blocks);
+  Finish own_rows = all_rows;
+  own_rows.run = divide_up(rows, ranks);
+  own_rows.parts = ranks;
+  own_rows.part = call.rank;
+  own_rows.holds_all_rows = true;
+  if (planner.gemm.is_pipelined) {
+    expect_fit(rows % ranks == 0);
+    multiply_and_scatter(planner, matmul, {ranks, 1, own_rows.run, true}, own_rows);
+    return share_rows(planner, matmul.out, own_rows.run);
   }
-  const Chunk own = multiply_for(call.rank);
-  queue.join();
 
-  const float* bias = matmul.bias;
-  if (bias != nullptr && cuts_columns) bias += call.rank * columns;
-  queue.launch(
-      Conclude{own, received, columns, static_cast<float>(request.average ? ranks : 1), bias,
-               matmul.result_scale, request.num_rows, static_cast<size_t>(matmul.a.values.dims[0]),
-               request.partial, matmul.out.data, matmul.out.type},
-      blocks_for(chunk_size * sizeof(float), call));
+  expect_fit(!planner.gemm.is_direct);
+  Gemms gemms(planner, matmul, matmul.a, {});
+  gemms.take(matmul.a);
+  gemms.multiply(0, 0);
+  Partials partials = gemms.partials();
+  partials.wire = matmul.partial_type;
+  // As for psum: a scatter and a gather send fewer bytes, but cost a second kernel.
+  if (ranks == 2 || partials.wire_bytes(0) <= 2 * call.tile_bytes) {
+    return combine(planner, partials, all_rows);
+  }
+  partials.first.rows = partials.row_step = own_rows.run;
+  partials.row_limit = rows;
+  combine(planner, partials, own_rows);
+  share_rows(planner, matmul.out, own_rows.run);
+}
+
+void plan_op(const Planner& planner, const AllGatherMatmul& request) {
+  expect_fit(request.matmul.out.elements() > 0);
+  if (planner.gemm.is_pipelined) {
+    multiply_while_gathering(planner, request);
+  } else {
+    gather_then_multiply(planner, request);
+  }
 }
 
 }  // namespace jaxcoll::gpu

@@ -25,14 +25,38 @@ struct Steps {
 template <typename R>
 struct StepsOf : Steps<> {};
 
-// How many results jaxcoll/_src/cuda/workspaces.py adds to the call.
+// How many results jaxcoll/_src/cuda/backend.py adds to the call.
 template <typename R>
 inline constexpr size_t kWorkspaceArrays = 0;
 
-struct Fill {
+// A step that trusts no traced value and talks to nobody may run even in a launch that has failed.
+template <typename Kind>
+concept RunsAlways = Kind::kRunsAlways;
+
+struct Fill {  // with zeros
   std::byte* data;
   size_t bytes;
-  bool is_poison;  // all ones, and only if the launch has failed; otherwise zeros
+};
+
+// Does only what every kernel of one block does: spoils the results if the launch has failed.
+struct Idle {};
+
+// The first kernel of a launch.
+struct Begin {
+  static constexpr bool kRunsAlways = true;
+
+  Current current;
+};
+
+// Who applies an operand's scales: our kernels after the GEMM, or cuBLASLt in one of its modes.
+enum class Scaling : uint8_t { kAfter, kTensor, kOuter, kVector128, kBlock128 };
+
+// What jaxcoll/_src/cuda/gemms.py has chosen for a matmul. The defaults are those of version 1.
+struct GemmOptions {
+  Scaling scaling = Scaling::kAfter;  // never kBlock128, which the plan picks for a weight
+  bool is_pipelined = true;           // a GEMM for each rank, rather than one for all
+  bool is_direct = false;             // the GEMM writes the op's result
+  DType product_type = DType::kF32;   // else it writes this type to the workspace
 };
 
 class Queue;
@@ -41,6 +65,7 @@ struct Planner {
   Queue& queue;
   const Call& call;
   std::span<const Array> workspace;
+  GemmOptions gemm;
 
   // In plan.h, which knows all kinds of step.
   template <typename Kind>

@@ -15,8 +15,8 @@ auto kinds_of_step(const std::variant<Requests...>&)
     -> decltype(std::tuple_cat(std::declval<typename StepsOf<Requests>::List>()...));
 
 template <typename... Kinds>
-std::variant<Fill, Kinds...> fill_or_one_of(const std::tuple<Kinds...>&);
+std::variant<Fill, Idle, Begin, Kinds...> common_or_one_of(const std::tuple<Kinds...>&);
 
-using Step = decltype(fill_or_one_of(kinds_of_step(std::declval<Request>())));
+using Step = decltype(common_or_one_of(kinds_of_step(std::declval<Request>())));
 
 }  // namespace jaxcoll::gpu

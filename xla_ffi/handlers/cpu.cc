@@ -110,6 +110,8 @@ XLA_FFI_Error* handle_tie(XLA_FFI_CallFrame* raw) {
 
 }  // namespace
 
+const XLA_FFI_Handler_Traits kOpTraits = 0;
+
 std::unique_ptr<Instance> instantiate(Attributes attributes) {
   return std::make_unique<CpuInstance>(std::move(attributes), std::nullopt);
 }

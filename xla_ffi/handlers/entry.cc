@@ -5,8 +5,9 @@ namespace {
 
 template <size_t kIndex>
 XLA_FFI_Error* handle_op(XLA_FFI_CallFrame* raw) {
-  return handle(Frame(raw), instantiate,
-                [](const Frame& frame) { return execute(kTargets[kIndex], frame); });
+  return handle(
+      Frame(raw), instantiate, [](const Frame& frame) { return execute(kTargets[kIndex], frame); },
+      kOpTraits);
 }
 
 template <size_t... kIndex>

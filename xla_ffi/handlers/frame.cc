@@ -92,7 +92,7 @@ std::vector<T> list_attribute(const XLA_FFI_Attrs& attrs, std::string_view name)
 
 }  // namespace
 
-bool Frame::answer_metadata() const {
+bool Frame::answer_metadata(XLA_FFI_Handler_Traits traits) const {
   auto* extension = frame_->extension_start;
   if (extension == nullptr || extension->type != XLA_FFI_Extension_Metadata) return false;
   // JAX passes on queued handlers before queued types, so the type is registered from here.
@@ -106,7 +106,7 @@ bool Frame::answer_metadata() const {
   XLA_FFI_Metadata& metadata = *reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
   metadata.api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                           XLA_FFI_API_MINOR};
-  metadata.traits = 0;
+  metadata.traits = traits;
   metadata.state_type_id = instance_type;
   return true;
 }
@@ -149,15 +149,13 @@ std::span<const int64_t> Frame::integers(std::string_view name) const {
   return {static_cast<const int64_t*>(list->data), list->size};
 }
 
-void Frame::set_instance(std::unique_ptr<Instance> instance) const {
-  auto args = JAXCOLL_ARGS(State_Set, frame_->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
-                           &instance_type, instance.release());
+void Frame::set_instance(std::unique_ptr<Instance> instance, XLA_FFI_ExecutionStage stage) const {
+  auto args = JAXCOLL_ARGS(State_Set, frame_->ctx, stage, &instance_type, instance.release());
   require_ok(frame_->api->XLA_FFI_State_Set(&args));
 }
 
-Instance& Frame::instance() const {
-  auto args = JAXCOLL_ARGS(State_Get, frame_->ctx, XLA_FFI_ExecutionStage_INSTANTIATE,
-                           &instance_type, nullptr);
+Instance& Frame::instance(XLA_FFI_ExecutionStage stage) const {
+  auto args = JAXCOLL_ARGS(State_Get, frame_->ctx, stage, &instance_type, nullptr);
   require_ok(frame_->api->XLA_FFI_State_Get(&args));
   return *static_cast<Instance*>(args.state);
 }
@@ -178,6 +176,12 @@ int Frame::device_ordinal() const {
   auto args = JAXCOLL_ARGS(DeviceOrdinal_Get, frame_->ctx, 0);
   require_ok(frame_->api->XLA_FFI_DeviceOrdinal_Get(&args));
   return args.device_ordinal;
+}
+
+void* Frame::stream() const {
+  auto args = JAXCOLL_ARGS(Stream_Get, frame_->ctx, nullptr);
+  require_ok(frame_->api->XLA_FFI_Stream_Get(&args));
+  return args.stream;
 }
 
 int64_t Frame::run_id() const {

@@ -35,7 +35,7 @@ class Frame {
   XLA_FFI_CallFrame* raw() const { return frame_; }
 
   // XLA's question on registration. Answers it, if that is what this call is.
-  bool answer_metadata() const;
+  bool answer_metadata(XLA_FFI_Handler_Traits traits = 0) const;
 
   Attributes attributes() const;
   // Attributes that only some targets have. One that is left out is `otherwise`, or empty.
@@ -43,8 +43,10 @@ class Frame {
   int64_t integer(std::string_view name, int64_t otherwise = 0) const;
   std::span<const int64_t> integers(std::string_view name) const;
 
-  void set_instance(std::unique_ptr<Instance> instance) const;
-  Instance& instance() const;
+  // One of the initialize stage, which only GPUs have, lasts for one execution.
+  void set_instance(std::unique_ptr<Instance> instance,
+                    XLA_FFI_ExecutionStage stage = XLA_FFI_ExecutionStage_INSTANTIATE) const;
+  Instance& instance(XLA_FFI_ExecutionStage stage = XLA_FFI_ExecutionStage_INSTANTIATE) const;
 
   // The first operand, the device's position in the mesh, is not counted among the arguments.
   const int32_t* position() const;
@@ -54,6 +56,7 @@ class Frame {
   Array result(size_t index) const;
 
   int device_ordinal() const;
+  void* stream() const;
   int64_t run_id() const;
   uint64_t hash_shapes() const;
   // The arguments that have any dimension, like "float32[4,3], int32[2]".

@@ -20,11 +20,20 @@ def prepare(group: Group, mesh: Mesh) -> None:
     hooks.install_pass()
 
 
-def workspace(
-    target: str, operands: Sequence[Any], results: Sequence[Any], attributes: Any, ranks: int
-) -> list[tuple[tuple[int, ...], Any]]:
+def extras(
+    target: str,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    attributes: Any,
+    group: Group,
+    mesh: Mesh | None,
+) -> routes.Extras:
     """The handlers take their working memory themselves."""
-    return []
+    return [], {}
+
+
+def isolate(arrays: list[Any]) -> list[Any]:
+    return arrays
 
 
 def _register() -> None:

@@ -4,3 +4,6 @@ from collections.abc import Callable
 
 # To be called before a program that may have our custom calls is compiled for CPU.
 install_pass: Callable[[], None]
+
+# The same for GPUs. It takes the processes that call it together, if there are several.
+start_gpus: Callable[..., None]

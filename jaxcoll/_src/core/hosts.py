@@ -23,11 +23,12 @@ _hosts: dict[int, int] = {}  # by process index; empty until `initialize` has co
 def initialize() -> None:
     """Finds the processes that share this host, and maps their memory.
 
-    Call it once in every process, after `jax.distributed.initialize`. It does nothing in a single
-    process, or when repeated.
+    Call it once in every process, after `jax.distributed.initialize`. It also sets up the GPUs, if
+    the CUDA back end is built. That is all it does in a single process, and it can be repeated.
     """
     settings.load()
     if _hosts or jax_private.key_value_store() is None or jax.process_count() == 1:
+        hooks.start_gpus()
         return
     hooks.install_pass()  # also for programs that jax.export has stored
     everyone = range(jax.process_count())
@@ -56,6 +57,7 @@ def initialize() -> None:
     _hosts.update(exchange("initialize", everyone, connect))
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # so as to run before jax.distributed waits for the other processes
+    hooks.start_gpus(everyone)
 
 
 def _cpus() -> list[Any]:

@@ -107,6 +107,15 @@ def device_count(ctx: Any) -> int:
 
 
 @_needed_for("the native handlers")
+def count_in_module(ctx: Any, name: str) -> int:
+    """0, 1, ... for each program that is lowered."""
+    attributes = ctx.module_context.module.operation.attributes
+    count = attributes[name].value if name in attributes else 0
+    attributes[name] = _private("interpreters.mlir").i64_attr(count + 1)
+    return count
+
+
+@_needed_for("the native handlers")
 def depends_on_devices(primitive: Primitive) -> None:
     """Keeps JAX from reusing a lowering for a mesh of other devices."""
     _private("dispatch").prim_requires_devices_during_lowering.add(primitive)

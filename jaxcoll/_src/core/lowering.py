@@ -19,6 +19,7 @@ from jax.extend.core import Effect, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import Mesh
 
 from jaxcoll._src.core import groups, jax_private, routes, storage, tracing
 from jaxcoll._src.core.groups import Group
@@ -60,7 +61,9 @@ class NativeCall:
     placement: groups.Placement
     platform: str
     has_side_effect: bool
+    mesh: Mesh | None
     launch_devices: int = 1  # in this process; a call without a group shares the cores by it
+    order: int | None = None  # of an op that waits for a GPU, among those of its program
 
     def __call__(
         self,
@@ -77,10 +80,12 @@ class NativeCall:
         named = dict(attributes or {})
         if self.group.is_alone:
             named["launch_devices"] = self.launch_devices
-        operands = [x.astype(storage.unpacked(x.dtype)) for x in operands]
-        stored = [(tuple(shape), storage.unpacked(dtype)) for shape, dtype in results]
+        if self.order is not None:
+            named["order"] = self.order
         backend = routes.BACKENDS[self.platform]
-        stored += backend.workspace(target, operands, stored, named, self.group.size)
+        operands = backend.isolate([x.astype(storage.unpacked(x.dtype)) for x in operands])
+        stored = [(tuple(shape), storage.unpacked(dtype)) for shape, dtype in results]
+        workspace, more = backend.extras(target, operands, stored, named, self.group, self.mesh)
         # The handler checks the position against the table, which catches a program that was moved.
         position = _partition_id_p.bind() if self.group.on_mesh else np.int32(-1)
         outputs = _custom_call_primitive(self.group.op).bind(
@@ -88,13 +93,14 @@ class NativeCall:
             *operands,
             call=self,
             target=target,
-            results=tuple(stored),
+            results=(*stored, *workspace),
             params=tuple(int(param) for param in params),
             detail=detail,
             aliases=tuple((aliases or {}).items()),
-            named=tuple(named.items()),
+            named=tuple((named | more).items()),
         )
-        return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=False)]
+        outputs = backend.isolate(outputs[: len(results)])
+        return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=True)]
 
 
 def _int64s(values: Sequence[int]) -> ir.Attribute:
@@ -225,7 +231,8 @@ class _Lowerings:
             jax_private.depends_on_devices(self.primitive)  # raises what `register` held back
             routes.BACKENDS[platform].prepare(group, mesh)
             sharers = _devices_in_process(ctx) if group.is_alone else 1
-            call = NativeCall(group, groups.place(group, mesh), platform, not is_pure, sharers)
+            placement, order = groups.place(group, mesh), self._order(platform, ctx)
+            call = NativeCall(group, placement, platform, not is_pure, mesh, sharers, order)
         if self.partition is not None:
             return self.partition(ctx, operands, call, platform, **params)
         if call is not None:
@@ -239,6 +246,15 @@ class _Lowerings:
             crossed = None if self.crosses is None else [params[name] for name in self.crosses]
             function = fully_manual(function, rest, crossed)
         return lower_untracked(function, ctx, *operands)
+
+    def _order(self, platform: str, ctx: Any) -> int | None:
+        """JAX lowers ops in the order in which they were written, which XLA then forgets."""
+        if platform != "cuda" or self.primitive.name not in ("jaxcoll_wait", "jaxcoll_recv"):
+            return None
+        # Only from now on, since reusing a lowering saves time.
+        rule = partial(self.lower, platform)
+        mlir.register_lowering(self.primitive, rule, platform=platform, cacheable=False)
+        return jax_private.count_in_module(ctx, "jaxcoll.waits")
 
 
 def _devices_in_process(ctx: Any) -> int:

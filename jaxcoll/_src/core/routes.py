@@ -43,6 +43,10 @@ class Use:
         return self.params["group"]
 
 
+# The shapes and dtypes of further results, which are working memory, and further attributes.
+Extras = tuple[list[tuple[tuple[int, ...], Any]], dict[str, Any]]
+
+
 class Backend(Protocol):
     """The native handlers of one platform."""
 
@@ -52,15 +56,19 @@ class Backend(Protocol):
     def prepare(self, group: Group, mesh: Mesh) -> None:
         """Readies the handlers for a program that is being lowered for `mesh`."""
 
-    def workspace(
+    def extras(
         self,
         target: str,
         operands: Sequence[Any],
         results: Sequence[Any],
         attributes: Mapping[str, Any],
-        ranks: int,
-    ) -> list[tuple[tuple[int, ...], Any]]:
-        """The extra results that a custom call needs as working memory."""
+        group: Group,
+        mesh: Mesh | None,
+    ) -> Extras:
+        """What it adds to a custom call."""
+
+    def isolate(self, arrays: list[Any]) -> list[Any]:
+        """Keeps XLA from fusing a custom call with what makes its operands or uses its results."""
 
 
 BACKENDS: dict[str, Backend] = {}  # by platform; jaxcoll/_src/__init__.py fills it

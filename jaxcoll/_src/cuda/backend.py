@@ -1,13 +1,16 @@
 """The CUDA back end, which is a separate extension module."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 
-from jaxcoll._src.core import routes
+from jaxcoll._src.core import routes, storage, tracing
 from jaxcoll._src.core.groups import Group
-from jaxcoll._src.cuda import extension, gpu_buffers, gpus, workspaces
+from jaxcoll._src.cuda import extension, gemms, gpu_buffers, gpus
 
 # Until the GPU suite has passed on hardware, `auto` keeps pure ops on lax.
 HAS_RUN_ON_A_GPU = False
@@ -15,37 +18,47 @@ HAS_RUN_ON_A_GPU = False
 # As in xla_ffi/cuda/state.h. Lowering must work without the module.
 MAX_DEVICES = 16
 MAX_DIMS = 8
-
-_FIRST_WITH_FP8 = (8, 9)
-
-
-def _no_kernel(use: routes.Use) -> str | None:
-    return "it is not supported on CUDA"
+MAX_BYTES_IN_FLIGHT = 64 << 20
 
 
 def _matmul_limits(use: routes.Use) -> str | None:
-    form = use.params["form"]
-    if form.collective != "reduce_scatter":
-        return "of the matmuls, CUDA has only that with a reduce-scatter"
-    if form.partial_dtype != "float32":
-        return "on CUDA, partial sums travel only in f32"
-    if use.operands[0].ndim > MAX_DIMS:
+    form, x = use.params["form"], use.params["tree"].unflatten(use.operands)
+    if x.a.ndim > MAX_DIMS:
         return f"on CUDA, a has at most {MAX_DIMS} dimensions"
     # The workspace depends on whether sizes are multiples of 16.
-    if not all(isinstance(size, int) for x in use.operands for size in x.shape):
+    if not all(isinstance(size, int) for array in use.operands for size in array.shape):
         return "on CUDA, the shapes must be static"
+    if form.collective != "all_gather":
+        return None
+    if 0 in x.a.shape or 0 in x.b.shape:
+        return "on CUDA, an all-gather + matmul needs operands that are not empty"
+    if form.dimension == x.a.ndim - 1 and x.a_scale is not None:
+        sizes = x.a.shape[-1], x.a_scale.shape[-1], form.a_blocks[-1]
+        return None if gemms.blocks_line_up(*sizes) else "on CUDA, shards of K need whole blocks"
+    return None
+
+
+def _message_limits(use: routes.Use) -> str | None:
+    types = [(x.shape, x.dtype) for x in use.operands[:1]]
+    if "result" in use.params:
+        types = [use.params["result"]]
+    size = sum(math.prod(shape) * storage.unpacked(dtype).itemsize for shape, dtype in types)
+    if tracing.surely_above(size, MAX_BYTES_IN_FLIGHT):
+        return f"{size} bytes are over CUDA's limit of {MAX_BYTES_IN_FLIGHT} bytes in flight"
     return None
 
 
 # The primitives that xla_ffi/cuda/ops does not serve in full. Any other gets a custom call.
 LIMITS: dict[str, Callable[[routes.Use], str | None]] = {
     "jaxcoll_fused_matmul": _matmul_limits,
-    "jaxcoll_recv": _no_kernel,
-    "jaxcoll_send": _no_kernel,
+    "jaxcoll_recv": _message_limits,
+    "jaxcoll_send": _message_limits,
 }
 
 
 def why_no_kernel(use: routes.Use) -> str | None:
+    if use.group.is_alone:
+        return "on a GPU, an op without a collective is XLA's"
     if use.group.size > MAX_DEVICES:
         return f"it is not supported on CUDA for more than {MAX_DEVICES} ranks"
     if use.primitive in LIMITS and (reason := LIMITS[use.primitive](use)):
@@ -55,47 +68,77 @@ def why_no_kernel(use: routes.Use) -> str | None:
             return "the CUDA back end has not run on a GPU; JAXCOLL_BACKEND=native asks for it"
         if not extension.is_available():
             return "the CUDA module cannot be loaded; `jaxcoll info` says why"
+        if isinstance(use.mesh, Mesh):
+            # Only with them does CUDA promise that flags in a peer's memory are atomic.
+            return gpus.why_apart(_device_groups(use.group, use.mesh), needs_atomics=True)
     return None
 
 
-def _require_module(op: str) -> None:
+def _device_groups(group: Group, mesh: Mesh | None) -> list[list[int]]:
+    if mesh is None:
+        return [[device.id for device in gpus.all_gpus()]]
+    ids, (group_of, _) = np.array([d.id for d in mesh.devices.flat]), group.layout(mesh)
+    return [ids[group_of == index].tolist() for index in np.unique(group_of)]
+
+
+def _require_reach(op: str, groups: list[list[int]]) -> None:
     try:
         extension.configure()
     except extension.UnavailableError as error:
         raise ValueError(f"{op} needs jaxcoll's CUDA back end, which is {error}") from error
+    if reason := gpus.why_apart(groups):
+        raise ValueError(f"{op}: {reason}")
 
 
-def prepare(group: Group, mesh: Mesh) -> None:
-    """Readies the module for a program that is being lowered for `mesh`."""
+def prepare(group: Group, mesh: Mesh | None) -> None:
+    """Reports, while a program is lowered, what would keep it from running."""
     # A program can be lowered for CUDA on a machine that could not run it.
-    if not group.is_alone and any(map(gpus.is_gpu, mesh.local_devices)):
-        _require_module(group.op)
-        gpus.connect(group.op, mesh)
+    if gpus.all_gpus():
+        _require_reach(group.op, _device_groups(group, mesh))
 
 
-def workspace(
-    target: str, operands: Sequence[Any], results: Sequence[Any], attributes: Any, ranks: int
-) -> list[tuple[tuple[int, ...], Any]]:
-    """The extra results that a custom call needs as working memory."""
-    if target == "move_rows":
-        return workspaces.for_rows(results)
-    if target != "jaxcoll_v2_matmul":
-        return []
-    with gpus.lock:
-        devices = list(gpus.opened)
-    for device in devices:  # now, since starting cuBLASLt allocates
-        extension.load_cublas()
-        extension.native().start_cublas(gpus.ordinal(device))
-    return workspaces.for_matmul(operands, attributes, ranks, all(map(_has_fp8, devices)))
+def register() -> None:
+    """So that a program that comes too early gets our message, which says what to do."""
+    if extension.is_available():
+        extension.native()
 
 
-def _has_fp8(device: Any) -> bool:
-    return tuple(map(int, device.compute_capability.split("."))) >= _FIRST_WITH_FP8
+def start(processes: Sequence[int] = ()) -> None:
+    """Readies the GPUs for programs that this process does not lower, such as stored ones."""
+    if processes or extension.is_available():
+        gpus.start(processes)
+
+
+def extras(
+    target: str,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    attributes: Mapping[str, Any],
+    group: Group,
+    mesh: Mesh | None,
+) -> routes.Extras:
+    if target == "move_rows":  # a mark for each row of the output
+        return [(results[0][0][:1], np.uint32)], {}
+    if target == "jaxcoll_v2_matmul":
+        return gemms.plan(operands, results, attributes, group.size, _capability(mesh))
+    return [], {} if group.on_mesh else {"is_alone": 1}
+
+
+def _capability(mesh: Any) -> gemms.Capability:
+    """That of the oldest GPU. Lowering on other devices is for an H100."""
+    texts = (getattr(device, "compute_capability", "9.0") for device in mesh.devices.flat)
+    return min(tuple(map(int, text.split("."))) for text in texts)
+
+
+def isolate(arrays: list[Any]) -> list[Any]:
+    """XLA's GPU compiler fuses neighbouring slices into a custom call. It may then give an operand
+    and a result the same memory, ignore an alias, or run the call twice."""
+    return lax.optimization_barrier(arrays)
 
 
 def memory(mesh: Mesh) -> gpu_buffers.Memory:
     """The buffer functions of `_native`, for the GPUs of `mesh`."""
-    _require_module("symmetric_zeros")
+    _require_reach("symmetric_zeros", [[device.id for device in mesh.devices.flat]])
     return gpu_buffers.Memory(mesh)
 
 

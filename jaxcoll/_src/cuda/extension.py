@@ -24,9 +24,13 @@ def load() -> Any:
     if importlib.util.find_spec(NAME) is None:
         raise UnavailableError(f"not built. Build it from the source with `{INSTALL}`")
     try:
-        return importlib.import_module(NAME)
+        module = importlib.import_module(NAME)
     except ImportError as error:
         raise UnavailableError(f"built, but it fails to load: {error}") from error
+    # Before that, a pass that edits a program for a GPU undoes its donations.
+    if jax.__version_info__ < (0, 11):
+        raise UnavailableError(f"built, but needs JAX 0.11 or later, and this is {jax.__version__}")
+    return module
 
 
 def is_available() -> bool:
@@ -41,20 +45,23 @@ def is_available() -> bool:
 def native() -> Any:
     """The module, with its handlers registered."""
     module = load()
-    for name, handler in module.targets().items():
-        stages = dict.fromkeys(("instantiate", "initialize", "execute"), handler)
-        jax.ffi.register_ffi_target(name, stages, "CUDA")
+    for name, handler in (module.targets() | module.pass_targets()).items():
+        # Only a launch's first call, since XLA initializes each call again for every launch.
+        stages = ["instantiate", "execute"] + ["initialize"] * (name == "jaxcoll_begin")
+        jax.ffi.register_ffi_target(name, dict.fromkeys(stages, handler), "CUDA")
+    module.set_cublas_path(cublas_path())
     return module
 
 
-def configure() -> None:
-    """Passes the environment on to the module."""
+def configure() -> Any:
+    """The module, once it has the settings of the environment."""
     errors = os.environ.get("JAXCOLL_CUDA_ERRORS", "").strip() or "immediate"
     if errors not in ("immediate", "deferred"):
         raise ValueError(
             f"jaxcoll: JAXCOLL_CUDA_ERRORS={errors!r} is not one of immediate, deferred"
         )
     native().configure(settings.load().timeout, errors == "deferred")
+    return native()
 
 
 def cublas_path() -> str:
@@ -64,14 +71,3 @@ def cublas_path() -> str:
         if (path := Path(folder, "cu13", "lib", _CUBLAS)).exists():
             return str(path)
     return _CUBLAS
-
-
-@functools.cache
-def load_cublas() -> None:
-    try:
-        native().load_cublas(cublas_path())
-    except RuntimeError as error:
-        raise ValueError(
-            f"jaxcoll: the fused matmuls need cuBLASLt 13 ({error}). "
-            "Install nvidia-cublas, or use JAXCOLL_BACKEND=lax"
-        ) from None

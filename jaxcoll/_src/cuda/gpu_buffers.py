@@ -58,9 +58,7 @@ class Memory:
     def allocate_blocks(self, count: int, nbytes: int, *sharing: int) -> list[Region]:
         """A zeroed block for each local device."""
         native, devices = extension.native(), self.mesh.local_devices
-        gpus.neighbours("symmetric_zeros", self.mesh)
         with gpus.lock, contextlib.ExitStack() as undo:
-            gpus.open_gpus(devices)
             _collect()
             blocks = []
             for device in devices:
@@ -86,7 +84,7 @@ class Memory:
                     windows = {}
                     for owner, region in regions.items():
                         address = region.map_on(device)
-                        windows[gpus.seats(device.client)[owner]] = address
+                        windows[gpus.seats()[owner]] = address
                         if not region.is_local:
                             lease.imports.append((ordinal(device), address))
                     extension.native().add_buffer(ordinal(device), buffer, nbytes, windows)
@@ -111,7 +109,9 @@ class Memory:
 
     def read_buffer(self, buffer: int, device_id: int, to: np.ndarray) -> None:
         native = extension.native()
-        for device in self.mesh.local_devices:
-            native.drain(ordinal(device))  # any of them may be putting into this one
+        # Any of them may be putting into this one.
+        failures = [native.drain(ordinal(device)) for device in self.mesh.local_devices]
+        for failure in filter(None, failures):
+            raise RuntimeError(f"an earlier call failed: {failure}")
         (device,) = (device for device in self.mesh.local_devices if device.id == device_id)
         native.read_buffer(ordinal(device), buffer, to)

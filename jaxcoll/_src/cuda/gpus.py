@@ -8,16 +8,24 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh
 
 from jaxcoll import _version
 from jaxcoll._src.core import hosts
-from jaxcoll._src.cuda import extension
+from jaxcoll._src.cuda import compiler, extension
 
 lock = threading.RLock()  # JAX may lower programs on several threads
-opened: dict[Any, "Region"] = {}  # the heap of each local device that has one
-_addresses: dict[tuple[int, ...], dict[int, Any]] = {}  # by the processes that exchanged them
-_connected: set[tuple[int, int]] = set()
+_opened: list[Any] = []  # the local devices that have a heap
+_exchanged: set[int] = set()  # the processes whose GPUs have been introduced to ours
+
+
+class Link(NamedTuple):
+    """From one GPU to another's heap."""
+
+    obstacle: str
+    has_atomics: bool
+
+
+_links: dict[tuple[int, int], Link] = {}  # by device ids. Equal in all of `_exchanged`
 
 
 class Region(NamedTuple):
@@ -46,8 +54,11 @@ class Region(NamedTuple):
         return self.address
 
 
-def is_gpu(device: Any) -> bool:
-    return device.platform == "gpu"
+def all_gpus() -> list[Any]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:  # JAX has no such back end
+        return []
 
 
 def ordinal(device: Any) -> int:
@@ -62,82 +73,83 @@ def _is_near(process: int) -> bool:
 
 
 @functools.cache
-def seats(client: Any) -> dict[int, int]:
+def seats() -> dict[int, int]:
     """By device id: a numbering of the host's GPUs that all its processes share."""
-    near = sorted(device.id for device in client.devices() if _is_near(device.process_index))
+    near = sorted(device.id for device in all_gpus() if _is_near(device.process_index))
     return {device: seat for seat, device in enumerate(near)}
 
 
-def neighbours(op: str, mesh: Mesh) -> list[Any]:
-    """The devices of `mesh` on this host."""
-    near = [device for device in mesh.devices.flat if _is_near(device.process_index)]
-    if any(device.id not in seats(device.client) for device in near):
-        raise ValueError(f"{op}: call jaxcoll.initialize() before the first op on a GPU")
-    return near
+def start(processes: Iterable[int] = ()) -> None:
+    """Readies this process's GPUs for any program, and connects them with those of `processes`.
 
-
-def open_gpus(devices: Iterable[Any]) -> None:
+    All of those call it at the same point. What goes wrong is kept for `why_apart`, since a program
+    that takes lax needs none of this.
+    """
+    wanted = {jax.process_index(), *processes}
     with lock:
-        for device in devices:
-            if device not in opened:
-                host = seats(device.client)
-                heap = extension.native().open_gpu(
-                    ordinal(device), device.id, host[device.id], len(host)
-                )
-                opened[device] = Region.of(device, heap)
+        if wanted <= _exchanged or not all_gpus():
+            return
+        mine = [device for device in all_gpus() if device.process_index == jax.process_index()]
+        cards = hosts.exchange("CUDA set-up", wanted, lambda: _introduce(mine))
+        for links in hosts.exchange("CUDA set-up", wanted, lambda: _connect(mine, cards)).values():
+            _links.update({(device, peer): Link(*link) for device, peer, link in links})
+        _exchanged.update(wanted)
 
 
 def _introduce(devices: list[Any]) -> dict[str, Any]:
-    open_gpus(devices)
-    bus_id = extension.native().bus_id
-    gpus = [(d.id, opened[d], bus_id(ordinal(d))) for d in devices]
-    return {"version": _version.__version__, "seats": list(seats(devices[0].client)), "gpus": gpus}
+    card: dict[str, Any] = {"version": _version.__version__, "seats": list(seats()), "gpus": {}}
+    try:
+        native = extension.configure()
+        compiler.install()
+        for device in devices:
+            heap = native.open_gpu(ordinal(device), device.id, seats()[device.id], len(seats()))
+            if device not in _opened:
+                _opened.append(device)
+            card["gpus"][str(device.id)] = Region.of(device, heap), native.bus_id(ordinal(device))
+    except (RuntimeError, extension.UnavailableError) as error:
+        card["error"] = str(error)
+    return card
 
 
-def _exchange_addresses(op: str, mesh: Mesh, near: list[Any]) -> dict[int, Any]:
-    processes = tuple(sorted({device.process_index for device in near}))
-    if len(processes) == 1:
-        return hosts.exchange(op, processes, lambda: _introduce(mesh.local_devices))
-    # Processes need not lower equally often, so they exchange all their GPUs' addresses once.
-    if processes not in _addresses:
-        mine = mesh.local_devices[0].client.local_devices()
-        _addresses[processes] = hosts.exchange("CUDA set-up", processes, lambda: _introduce(mine))
-    return _addresses[processes]
+def _connect(devices: list[Any], cards: dict[int, Any]) -> list[tuple[int, int, Link]]:
+    near = [p for p in all_gpus() if p.process_index in cards and _is_near(p.process_index)]
+    return [(d.id, peer.id, _link(d, peer, cards)) for d in devices for peer in near]
 
 
-def connect(op: str, mesh: Mesh) -> None:
-    """Lets each local device of `mesh` reach the heaps of the others on this host."""
-    native = extension.native()
-    near = neighbours(op, mesh)
-    with lock:
-        pairs = [(d, p) for d in mesh.local_devices for p in near if (d.id, p.id) not in _connected]
-        if not pairs:
-            return
-        addresses = _exchange_addresses(op, mesh, near)
-        mine = addresses[jax.process_index()]
-        for process, theirs in addresses.items():
-            if (theirs["version"], theirs["seats"]) != (mine["version"], mine["seats"]):
-                raise ValueError(
-                    f"{op}: process {process} has another version of jaxcoll, "
-                    "or used a GPU before jaxcoll.initialize()"
-                )
-        gpus = {id: (Region(*heap), bus) for c in addresses.values() for id, heap, bus in c["gpus"]}
-        for device, peer in pairs:
-            heap, bus = gpus[peer.id]
-            try:
-                address = heap.map_on(device)
-            except RuntimeError as error:
-                raise jax.errors.JaxRuntimeError(
-                    f"jaxcoll: {op}: device {device.id} cannot reach device {peer.id}: {error}"
-                ) from None
-            has_atomics = native.has_atomics(ordinal(device), bus)
-            seat = seats(device.client)[peer.id]
-            native.connect(ordinal(device), peer.id, seat, address, has_atomics)
-            _connected.add((device.id, peer.id))
+def _link(device: Any, peer: Any, cards: dict[int, Any]) -> Link:
+    mine, theirs = cards[device.process_index], cards[peer.process_index]
+    if error := mine.get("error") or theirs.get("error"):
+        return Link(error, False)
+    if (theirs["version"], theirs["seats"]) != (mine["version"], mine["seats"]):
+        reason = "has another version of jaxcoll, or used a GPU before jaxcoll.initialize()"
+        return Link(f"process {device.process_index} or {peer.process_index} {reason}", False)
+    native, (fields, bus) = extension.native(), theirs["gpus"][str(peer.id)]
+    heap = Region(*fields)
+    try:
+        address = heap.map_on(device)
+    except RuntimeError as error:
+        return Link(str(error), False)
+    has_atomics = native.has_atomics(ordinal(device), bus)
+    native.connect(ordinal(device), peer.id, seats()[peer.id], address, has_atomics, heap.is_local)
+    return Link("", has_atomics)
+
+
+def why_apart(groups: Iterable[Iterable[int]], *, needs_atomics: bool = False) -> str | None:
+    """Why the GPUs of some group, given by their ids, cannot run our kernels together."""
+    start()
+    for group in map(list, groups):
+        for device, peer in ((a, b) for a in group for b in group):
+            if (link := _links.get((device, peer))) is None:
+                continue  # on another host, or in a process that this one knows nothing of
+            if link.obstacle:
+                return f"device {device} cannot reach device {peer}: {link.obstacle}"
+            if needs_atomics and not link.has_atomics:
+                return f"CUDA reports no native atomics from device {device} to device {peer}"
+    return None
 
 
 @atexit.register
 def _report_deferred_failures() -> None:
-    for device in opened:
+    for device in _opened:
         if failure := extension.native().drain(ordinal(device)):
             print(f"jaxcoll: a call on {device} failed: {failure}", file=sys.stderr)

@@ -60,6 +60,7 @@ class Program:
         self._description, self._modules, self._mesh = description, modules, mesh
         self._in_tree, self._out_tree = _trees(modules[0])
         hooks.install_pass()
+        hooks.start_gpus()
         run = jax.custom_vjp(self._forward)
         run.defvjp(lambda leaves: (self._forward(leaves), leaves), self._backward)
         self._run = jax.jit(run)

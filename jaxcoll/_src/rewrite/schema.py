@@ -14,10 +14,14 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "computations": (3, ["Computation"]),
         "entry_computation_id": (6, "int64"),
         "input_output_alias": (8, "Aliases"),
+        "schedule": (7, "Schedule"),
         "device_assignment": (15, "DeviceAssignment"),
         "stack_frame_index": (17, "StackFrameIndex"),
         "payloads": (22, ["bytes"]),
     },
+    "Schedule": {"sequences": (1, ["Scheduled"])},  # a map
+    "Scheduled": {"computation_id": (1, "int64"), "sequence": (2, "Sequence")},
+    "Sequence": {"ids": (1, ["int64"])},
     "Computation": {
         "name": (1, "string"),
         "instructions": (2, ["Instruction"]),

@@ -63,7 +63,23 @@ JAXCOLL_DEVICE inline void release(uint64_t& word, uint64_t value) {
   Atomic<uint64_t>(word).store(value, order::memory_order_release);
 }
 
-// These two order nothing.
+// If two sides each publish a word and then inspect the other's, at least one sees the other.
+JAXCOLL_DEVICE inline void publish(uint64_t& word, uint64_t value) {
+  Atomic<uint64_t>(word).store(value, order::memory_order_seq_cst);
+}
+
+JAXCOLL_DEVICE inline uint64_t inspect(uint64_t& word) {
+  return Atomic<uint64_t>(word).load(order::memory_order_seq_cst);
+}
+
+// These three order nothing.
+JAXCOLL_DEVICE inline void lower_to(uint64_t& word, uint64_t value) {
+  for (uint64_t seen = load(word); value < seen;) {
+    if (Atomic<uint64_t>(word).compare_exchange_weak(seen, value, order::memory_order_relaxed))
+      break;
+  }
+}
+
 template <typename T>
 JAXCOLL_DEVICE T swap_in(T& word, T value) {
   return Atomic<T>(word).exchange(value, order::memory_order_relaxed);

@@ -27,22 +27,34 @@ class Link {
     Line& theirs = line(peer, call_.rank);
     const uint64_t ticket = ++line(call_.rank, peer).offered;
     store(theirs.ticket, ticket);
+    const Current& current = call_.heap().current;
+    store(theirs.signature, current.id.signature);
+    store(theirs.number, current.id.number);
     store(theirs.identity, identity_);
     store(theirs.value, value);
-    release(theirs.stamp, mix(ticket, call_.launch));
+    release(theirs.stamp, mix(ticket, current.launch));
   }
 
-  // An offer from another launch is not an error yet: that launch may be about to fail.
+  // An offer from an earlier launch, or another program's, is no error yet: that launch may be
+  // about to fail. One from a later launch of this program is, since a GPU runs them in order.
   JAXCOLL_DEVICE bool accept(int peer, uint64_t& value) const {
     Line& mine = line(call_.rank, peer);
+    const Current current = call_.heap().current;
     uint64_t ticket = 0;
+    bool has_moved_on = false;
     const auto ready = [&] {
       const uint64_t stamp = acquire(mine.stamp);
       ticket = load(mine.ticket);
-      return ticket > mine.accepted && stamp == mix(ticket, call_.launch);
+      if (ticket <= mine.accepted) return false;
+      if (stamp == mix(ticket, current.launch)) return true;
+      const LaunchId theirs{load(mine.signature), load(mine.number)};
+      has_moved_on = theirs.signature == current.id.signature &&
+                     theirs.number > current.id.number && stamp == mix(ticket, word_for(theirs));
+      return has_moved_on;
     };
     const auto late = [&] { return timeout(Why::kNoOffer, peer, ticket, mine.accepted + 1); };
     if (!await(call_, ready, late)) return false;
+    if (has_moved_on) return !must_stop(call_) && fail(call_, {Why::kSkipped, peer});
     mine.accepted = ticket;
     value = load(mine.value);
     return load(mine.identity) == identity_ || fail(call_, {Why::kOtherCall, peer});

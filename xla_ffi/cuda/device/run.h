@@ -1,21 +1,34 @@
 // The body of every kernel.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/device/copy.h"
 #include "cuda/device/watch.h"
 #include "cuda/steps.h"
 
 namespace jaxcoll::gpu {
 
+template <typename Team>
+JAXCOLL_DEVICE void perform(const Team& team, const Call&, const Fill& step) {
+  fill(of_grid(team), step.data, step.bytes, 0);
+}
+
+template <typename Team>
+JAXCOLL_DEVICE void perform(const Team&, const Call&, const Idle&) {}
+
+template <typename Team>
+JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Begin& step) {
+  if (team.lane == 0) call.heap().current = step.current;
+}
+
 template <typename Team, typename Kind>
 JAXCOLL_DEVICE void run(const Team& team, const Call& call, const Kind& step) {
-  if constexpr (std::is_same_v<Kind, Fill>) {
-    if (step.is_poison && !has_failed(call)) return;
-    fill(of_grid(team), step.data, step.bytes, step.is_poison ? ~0U : 0U);
-  } else if (may_start(team, call)) {
+  if constexpr (RunsAlways<Kind>) {
     perform(team, call, step);
+  } else {
+    if (may_start(team, call)) perform(team, call, step);
+    // With several blocks, another might still be writing. An `Idle` follows such a kernel.
+    if (team.blocks > 1 || team.all(!has_failed(call))) return;
+    for (const Bytes& result : call.results) fill(of_block(team), result.data, result.size, ~0U);
   }
 }
 

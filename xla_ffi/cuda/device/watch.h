@@ -1,7 +1,7 @@
 // Bounded waiting, and how a failure reaches the host and the other devices.
 //
 // Nothing traps, since that would end the CUDA context. A failing device writes its cause, an
-// `alarm`, to every peer's heap. It names the launch, so later launches ignore it and nobody clears
+// `alarm`, to every peer's heap. It names the launch, so other launches ignore it and nobody clears
 // it.
 #pragma once
 
@@ -21,8 +21,15 @@ JAXCOLL_DEVICE void record(Failure& to, uint64_t launch, const Words& word) {
 // Returns whether this is the device's first failure in the launch.
 template <typename Words>
 JAXCOLL_DEVICE bool tell_host(const Call& call, const Words& word) {
-  if (swap_in(call.heap().failed, call.launch) == call.launch) return false;
-  if (acquire(call.report->launch) == 0) record(*call.report, call.launch, word);
+  const uint64_t launch = call.launch();
+  if (swap_in(call.heap().failed, launch) == launch) return false;
+  if (call.report == nullptr) return true;
+  JAXCOLL_KEEP_LOOP
+  for (Failure& failure : call.report->failures) {
+    if (acquire(failure.launch) != 0) continue;
+    record(failure, launch, word);
+    break;
+  }
   return true;
 }
 
@@ -35,9 +42,10 @@ JAXCOLL_DEVICE __attribute__((noinline)) inline bool fail(const Call& call, cons
     return i == Failure::kRank ? call.rank : cause.peer;
   };
   if (!tell_host(call, word)) return false;
+  const uint64_t launch = call.launch();
   JAXCOLL_KEEP_LOOP
   for (Heap* heap : call.heaps) {
-    if (heap != nullptr) record(heap->alarms[call.seat()], call.launch, word);
+    if (heap != nullptr) record(heap->alarms[alarm_of(launch)][call.seat()], launch, word);
   }
   return false;
 }
@@ -52,26 +60,47 @@ JAXCOLL_DEVICE inline bool passes(const Call& call, const Fault& fault) {
 
 // Whether the launch has failed on `seat`. If so, it now has here too, with the same cause.
 JAXCOLL_DEVICE __attribute__((noinline)) inline bool is_alarmed(const Call& call, int seat) {
-  Failure& alarm = call.heap().alarms[seat];
-  if (load(alarm.launch) != call.launch || acquire(alarm.launch) != call.launch) return false;
+  const uint64_t launch = call.launch();
+  Failure& alarm = call.heap().alarms[alarm_of(launch)][seat];
+  if (load(alarm.launch) != launch || acquire(alarm.launch) != launch) return false;
   tell_host(call, [&](int i) { return load(alarm.words[i]); });
   return true;
 }
 
 JAXCOLL_DEVICE inline bool has_failed(const Call& call) {
-  return load(call.heap().failed) == call.launch;
+  return load(call.heap().failed) == call.launch();
 }
 
-// Every kernel starts with this: after a failure, operands may be garbage and must not be sent.
+// The same, after a look at every alarm.
+JAXCOLL_DEVICE inline bool must_stop(const Call& call) {
+  JAXCOLL_KEEP_LOOP
+  for (int seat = 0; seat < call.host_seats; ++seat) {
+    if (is_alarmed(call, seat)) return true;
+  }
+  return has_failed(call);
+}
+
+// Whether any launch is known here to have failed, on any device.
+JAXCOLL_DEVICE inline bool is_known_to_have_failed(const Call& call, uint64_t launch) {
+  JAXCOLL_KEEP_LOOP
+  for (int seat = 0; seat < call.host_seats; ++seat) {
+    if (load(call.heap().alarms[alarm_of(launch)][seat].launch) == launch) return true;
+  }
+  return false;
+}
+
+// Kernels start with this: after a failure, operands may be garbage and must not be sent.
 template <typename Team>
 JAXCOLL_DEVICE bool may_start(const Team& team, const Call& call) {
   bool ok = true;
-  for (int seat = team.lane; seat < kMaxDevices; seat += team.lanes) {
+  for (int seat = team.lane; seat < call.host_seats; seat += team.lanes) {
     ok = ok && !is_alarmed(call, seat);
   }
   if (team.lane == 0) {
+    const int32_t position = call.position != nullptr ? *call.position : -1;
     ok = ok && !has_failed(call) &&
-         (*call.position == call.expected_position || fail(call, Fault{Fault::kMoved, -1}));
+         (position < 0 || position == call.expected_position ||
+          fail(call, Fault{Fault::kMoved, -1}));
   }
   return team.all(ok);
 }
@@ -82,22 +111,19 @@ JAXCOLL_DEVICE bool await(const Call& call, const Ready& ready, const Late& late
   constexpr int kPollsBetweenChecks = 64;
   if (ready()) return true;
   const int64_t start = nanoseconds();
+  const int64_t timeout = call.heap().current.timeout;
   while (true) {
     // Read before polling, so that a thread that was descheduled polls again before it gives up.
-    const bool is_late = nanoseconds() - start > call.timeout;
+    const bool is_late = nanoseconds() - start > timeout;
     JAXCOLL_KEEP_LOOP
     for (int i = 0; i < kPollsBetweenChecks; ++i) {
       if (ready()) return true;
       relax();
     }
-    JAXCOLL_KEEP_LOOP
-    for (int seat = 0; seat < kMaxDevices; ++seat) {
-      if (is_alarmed(call, seat)) return false;
-    }
-    if (has_failed(call)) return false;
+    if (must_stop(call)) return false;
     if (is_late) {
       Cause cause = late();
-      cause.values[2] = call.timeout;
+      cause.values[2] = timeout;
       return fail(call, cause);
     }
   }

@@ -36,7 +36,7 @@ JAXCOLL_DEVICE inline bool resolve(const Call& call, const Touch& step) {
   const Access& access = step.access;
   BufferEntry* buffer = find_buffer(call.heap(), access.handle[0]);
   if (buffer == nullptr) return fail(call, Fault{Fault::kFreed});
-  if (!passes(call, buffer->last.advance(call.launch, access))) return false;
+  if (!passes(call, buffer->last.advance(call.launch(), access))) return false;
   if (step.kind == Touch::kBarrier) return true;
 
   const int peer = *access.peer;

@@ -8,9 +8,4 @@ namespace jaxcoll::gpu {
 
 [[noreturn]] inline void refuse() { throw Error("it is not supported on CUDA"); }
 
-inline void plan_op(const Planner&, const AllGatherMatmul&) { refuse(); }
-inline void plan_op(const Planner&, const MatmulAllReduce&) { refuse(); }
-inline void plan_op(const Planner&, const Send&) { refuse(); }
-inline void plan_op(const Planner&, const Recv&) { refuse(); }
-
 }  // namespace jaxcoll::gpu
