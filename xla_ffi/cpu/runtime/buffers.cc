@@ -1,6 +1,7 @@
 #include "cpu/runtime/buffers.h"
 
 #include <cstring>
+#include <deque>
 
 #include "cpu/runtime/cgroups.h"
 #include "cpu/runtime/device_state.h"
@@ -13,6 +14,7 @@ namespace {
 // A block is this header, the data, and then the signal counters, which get memory only when used.
 struct alignas(256) BlockHeader {
   std::atomic<int> holders;  // processes that have not freed the buffer; each takes itself off
+  size_t bytes;              // of the whole block
 };
 
 size_t signals_offset(size_t bytes) { return sizeof(BlockHeader) + (bytes + 63) / 64 * 64; }
@@ -21,7 +23,7 @@ BlockHeader& header_at(const Process& process, uint64_t offset) {
   return *process.segment.at<BlockHeader>(offset);
 }
 
-// The blocks of this process.
+// The blocks that this process has freed, and that others may still hold.
 class Blocks {
  public:
   static Blocks& get() {
@@ -29,24 +31,31 @@ class Blocks {
     return *instance;
   }
 
-  void add(Block block) {
+  void add(uint64_t offset) {
+    const Block block{offset, header_at(World::get().self(), offset).bytes};
     const std::scoped_lock lock(mutex_);
-    blocks_.push_back(block);
+    if (!release_if_unheld(block)) blocks_.push_back(block);
   }
 
-  void release_unheld() {
-    World& world = World::get();
+  // Looks at some in turn: more, where the caller has many pages to commit anyway.
+  void release_unheld(size_t wanted_bytes = 0) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(blocks_, [&](Block block) {
-      if (header_at(world.self(), block.offset).holders != 0) return false;
-      world.heap().release(block);
-      return true;
-    });
+    for (size_t left = std::min(blocks_.size(), 64 + wanted_bytes / 4096); left > 0; --left) {
+      if (!release_if_unheld(blocks_.front())) blocks_.push_back(blocks_.front());
+      blocks_.pop_front();
+    }
   }
 
  private:
+  static bool release_if_unheld(Block block) {
+    World& world = World::get();
+    if (header_at(world.self(), block.offset).holders != 0) return false;
+    world.heap().release(block);
+    return true;
+  }
+
   std::mutex mutex_;
-  std::vector<Block> blocks_;
+  std::deque<Block> blocks_;
 };
 
 }  // namespace
@@ -58,6 +67,7 @@ class Lease {
       const auto offset = offsets.find(mesh[position]);
       if (offset == offsets.end()) continue;
       const Process& owner = World::get().find(offset->first)->process;
+      if (&owner == &World::get().self()) own_.push_back(offset->second);
       headers_.push_back(&header_at(owner, offset->second));
       windows[offset->first] = {
           owner.segment.at(offset->second + sizeof(BlockHeader)),
@@ -67,6 +77,7 @@ class Lease {
 
   ~Lease() {
     for (BlockHeader* header : headers_) --header->holders;
+    for (const uint64_t offset : own_) Blocks::get().add(offset);
     Blocks::get().release_unheld();
   }
 
@@ -77,6 +88,7 @@ class Lease {
 
  private:
   std::vector<BlockHeader*> headers_;
+  std::vector<uint64_t> own_;  // the offsets of this process's blocks
 };
 
 const Window* Buffer::window(int device) const {
@@ -108,7 +120,7 @@ void BufferTable::erase(int32_t id) {
 
 std::vector<uint64_t> allocate_blocks(size_t count, size_t bytes, size_t mesh_size, int processes) {
   World& world = World::get();
-  Blocks::get().release_unheld();
+  Blocks::get().release_unheld(bytes);
   size_t total = 0;
   if (__builtin_mul_overflow(bytes, mesh_size, &total)) throw Error("out of memory");
   require_memory(bytes * count);
@@ -119,7 +131,7 @@ std::vector<uint64_t> allocate_blocks(size_t count, size_t bytes, size_t mesh_si
       const size_t used = signals_offset(bytes);
       const Block block = world.heap().allocate(used + signal_bytes, used);
       header_at(world.self(), block.offset).holders = processes;
-      Blocks::get().add(block);
+      header_at(world.self(), block.offset).bytes = block.bytes;
       offsets.push_back(block.offset);
     }
   } catch (const Error&) {
@@ -130,8 +142,10 @@ std::vector<uint64_t> allocate_blocks(size_t count, size_t bytes, size_t mesh_si
 }
 
 void discard_blocks(const std::vector<uint64_t>& offsets) {
-  for (const uint64_t offset : offsets) header_at(World::get().self(), offset).holders = 0;
-  Blocks::get().release_unheld();
+  for (const uint64_t offset : offsets) {
+    header_at(World::get().self(), offset).holders = 0;
+    Blocks::get().add(offset);
+  }
 }
 
 void register_buffer(int32_t id, size_t bytes, const std::vector<int>& mesh,
