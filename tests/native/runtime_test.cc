@@ -161,6 +161,32 @@ void racing_a_timeout(const Rank& rank) {
          error.value_or("an op that beat the timeout"));
 }
 
+// The same for a sum so small that no rank waits for its readers. Returns whether this one has it.
+bool racing_a_small_sum(const Rank& rank) {
+  std::minstd_rand random(rank.launch * 31 + rank.index);
+  random.discard(3);
+  std::this_thread::sleep_for(std::chrono::microseconds(random() % 15000));
+  Ints in{rank.index + 1}, out{0};
+  const Reduce sum{Pieces::whole(in.data(), 4), bytes_of(out), DType::kS32, ReduceOp::kSum};
+  const bool has_failed = rank.start(13, sum).get().has_value();
+  expect(has_failed || out[0] == rank.ranks * (rank.ranks + 1) / 2, "a small sum");
+  return !has_failed;
+}
+
+// A rank may be a step ahead, with its input overwritten, before the last step has been read. There
+// are more steps than a device has slots.
+void small_steps(const Rank& rank) {
+  Ints in(1), out(rank.ranks);
+  const Exchange gather{Pieces::whole(in.data(), 4), {bytes_of(out), 1, 4, out.size()}};
+  for (int step = 0; step < static_cast<int>(kMaxPending) + 100; ++step) {
+    in[0] = step * rank.ranks + rank.index;
+    rank.run(14, gather);
+    for (int peer = 0; peer < rank.ranks; ++peer) {
+      if (out[peer] != step * rank.ranks + peer) expect(false, cat("small step ", step));
+    }
+  }
+}
+
 // Ranks reach a gate around the time that others give up. Returns whether this one has passed.
 bool racing_at_a_gate(const Rank& rank) {
   std::minstd_rand random(rank.launch * 31 + rank.index);
@@ -252,6 +278,8 @@ void container_limits() {
 
 void run_all(int processes, int devices_each) {
   Job job(processes, devices_each);
+  settings.timeout = 200;
+  if (processes * devices_each == 2) job.launch(small_steps);
   for (const bool direct_reads : {true, false}) {
     settings.direct_reads = direct_reads;
     settings.threads = direct_reads ? 3 : 1;
@@ -275,6 +303,10 @@ void run_all(int processes, int devices_each) {
       job.launch([&](const Rank& rank) { job.tally() += racing_at_a_gate(rank) ? 1 : 0; });
       job.meet();
       expect(job.tally() % (processes * devices_each) == 0, "a gate that only some have passed");
+      job.meet();
+      job.launch([&](const Rank& rank) { job.tally() += racing_a_small_sum(rank) ? 1 : 0; });
+      job.meet();
+      expect(job.tally() % (processes * devices_each) == 0, "a sum that only some have got");
     }
   }
 }

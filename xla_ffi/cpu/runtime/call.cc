@@ -1,7 +1,5 @@
 #include "cpu/runtime/call.h"
 
-#include <sched.h>
-
 #include <new>
 
 #include "cpu/runtime/cores.h"
@@ -10,6 +8,7 @@
 #include "cpu/runtime/engine.h"
 #include "cpu/runtime/gate.h"
 #include "cpu/runtime/notices.h"
+#include "cpu/runtime/polling.h"
 
 #ifdef JAXCOLL_JITTER
 // The native tests replace this, to put random delays into the protocols.
@@ -18,22 +17,6 @@
 
 namespace jaxcoll {
 namespace {
-
-// Parking costs three wake-ups, so polling must outlast those, or two ranks would take turns at
-// being late. It must also end, since the peer may need this very thread.
-constexpr Time kPoll = 300 * kMicrosecond;
-constexpr Time kPollImminent = 3 * kMillisecond;
-// With ops parked on this device already, the program runs out of order: let XLA post the rest.
-constexpr Time kPollOutOfOrder = 20 * kMicrosecond;
-constexpr Time kSpin = 4 * kMicrosecond;
-
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 class GateWatch : public Watch {
  public:
@@ -67,23 +50,7 @@ bool Call::poll() {
 #ifdef JAXCOLL_JITTER
   jaxcoll_jitter();
 #endif
-  if (watch_->ready()) return true;
-  const bool out_of_order = group.self().local->parked > 0;
-  const Time start = now();
-  for (Time waited = 0;; waited = now() - start) {
-    if (group.is_crowded || waited > kSpin) {
-      sched_yield();
-    } else {
-      for (int i = 0; i < 8; ++i) {
-        relax();
-        if (watch_->ready()) return true;
-      }
-    }
-    if (watch_->ready()) return true;
-    if (waited > (watch_->is_imminent() ? kPollImminent : out_of_order ? kPollOutOfOrder : kPoll)) {
-      break;
-    }
-  }
+  if (poll_for_a_while(*watch_, group)) return true;
   try {
     prepare_to_park();
   } catch (const Error& error) {

@@ -43,4 +43,12 @@ void claim_core(const Group& group, uint32_t launch) {
   }
 }
 
+bool shares_core(const Group& group) {
+  const auto here = static_cast<uint32_t>(mark(0, sched_getcpu()));
+  return std::ranges::any_of(group.members, [&](const Device* member) {
+    return member != nullptr && member != &group.self() &&
+           static_cast<uint32_t>(member->endpoint.core) == here;
+  });
+}
+
 }  // namespace jaxcoll

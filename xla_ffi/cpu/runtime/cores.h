@@ -10,4 +10,7 @@ namespace jaxcoll {
 // its core taken moves once. It stays free to run anywhere.
 void claim_core(const Group& group, uint32_t launch);
 
+// Whether another member was last seen on the core that this thread is on.
+bool shares_core(const Group& group);
+
 }  // namespace jaxcoll

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <vector>
 
@@ -13,10 +14,13 @@
 
 namespace jaxcoll {
 
-// A failed collective's slot and blocks, which a slow process may still touch.
-struct Abandoned {
+// The slot and the blocks of a collective that is over on this device, though peers may still read.
+struct Retired {
   Slot* slot;
-  std::vector<Block> blocks;
+  uint32_t readers;
+  Block body;
+  size_t hot_bytes;           // of the body, that peers have read
+  std::vector<Block> copies;  // counted in `eager_bytes`
 };
 
 struct alignas(64) DeviceState {
@@ -33,9 +37,8 @@ struct alignas(64) DeviceState {
   // For the progress thread: the last launch that it told each device this one has finished.
   std::map<int, LaunchId> told;
 
-  std::atomic<bool> has_abandoned{false};
   std::mutex mutex;  // for the rest
-  std::vector<Abandoned> abandoned;
+  std::deque<Retired> retired;
   std::shared_ptr<Launch> launch;  // the last to have begun, which spares its calls a search
 };
 

@@ -66,7 +66,7 @@ class Engine {
       incoming_.push_back(std::move(op));
     }
     arrived_.notify_one();
-    process_.wake();
+    process_.ring();
   }
 
  private:
@@ -82,7 +82,8 @@ class Engine {
   void run() {
     pthread_setname_np(pthread_self(), "jaxcoll-watch");
     for (Time next_tick = 0;;) {
-      process_.header().sleeping = 1;
+      wait_for_any();
+      const uint32_t ticket = process_.listen();
       admit();
       release_if([](Parked& op) { return op.call->watch().ready(); });
       if (now() >= next_tick) {
@@ -90,17 +91,18 @@ class Engine {
         next_tick = now() + kTick;
       }
       publish_waits();
-      if (!parked_.empty()) process_.sleep(kTick);
+      if (!parked_.empty()) process_.sleep(ticket, kTick);
     }
   }
 
-  void admit() {
+  // Without listening, which spares peers the wake-up calls.
+  void wait_for_any() {
     std::unique_lock lock(mutex_);
-    if (parked_.empty() && incoming_.empty()) {
-      process_.header().sleeping = 0;  // spares peers the wake-up calls
-      arrived_.wait(lock, [&] { return !incoming_.empty(); });
-      process_.header().sleeping = 1;
-    }
+    arrived_.wait(lock, [&] { return !parked_.empty() || !incoming_.empty(); });
+  }
+
+  void admit() {
+    const std::scoped_lock lock(mutex_);
     std::ranges::move(incoming_, std::back_inserter(parked_));
     incoming_.clear();
   }

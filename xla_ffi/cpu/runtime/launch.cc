@@ -28,6 +28,12 @@ bool Launch::has_finished(int device) const {
   return notices_.contains(device);
 }
 
+uint64_t Launch::take_turn(int device, uint64_t call) {
+  Progress& progress = progress_of(device);
+  const std::scoped_lock lock(progress.mutex);
+  return progress.turns[call]++;
+}
+
 Launch::Progress& Launch::progress_of(int device) {
   return progress_.at(std::ranges::find(program->devices, device) - program->devices.begin());
 }

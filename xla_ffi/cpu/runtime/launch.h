@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "protocol/identity.h"
@@ -59,6 +60,9 @@ class Launch {
   // How many gates a local device is in or has passed, without having reached their ends.
   std::atomic<int>& open_gates(int device) { return progress_of(device).open_gates; }
 
+  // How often a local device has begun this call before, as in a loop.
+  uint64_t take_turn(int device, uint64_t call);
+
   const LaunchId id;
   const std::shared_ptr<const Program> program;
   const Run run;
@@ -71,6 +75,8 @@ class Launch {
     bool has_begun = false;  // under the lock of Launches
     std::atomic<bool> is_over{false};
     std::atomic<int> open_gates{0};
+    std::mutex mutex;
+    std::unordered_map<uint64_t, uint64_t> turns;  // by call
   };
 
   Progress& progress_of(int device);

@@ -1,5 +1,7 @@
 #include "cpu/runtime/link.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -17,8 +19,22 @@ constexpr size_t kDirectBytes = size_t{16} << 10;
 constexpr size_t kEagerBytes = size_t{64} << 10;
 constexpr size_t kChunkBytes = size_t{64} << 10;
 constexpr size_t kLaneBytes = size_t{2} << 20;
-constexpr size_t kDirectChunkBytes = size_t{256} << 10;
-constexpr size_t kStreamBytes = size_t{8} << 20;  // a result this large would not stay in cache
+
+// These two follow the caches. Ranks need not agree on them, as they may not on unlike cores.
+size_t cache_bytes(int name) { return std::max(sysconf(name), 0L); }
+
+// What the kernel copies at once, and is then summed from the L2 cache.
+size_t direct_chunk_bytes() {
+  static const size_t l2 = cache_bytes(_SC_LEVEL2_CACHE_SIZE);
+  return std::bit_floor(std::clamp(l2 / 4, size_t{128} << 10, size_t{512} << 10));
+}
+
+// From this size on, the ranks' inputs and results would not stay in the L3 cache. A virtual
+// machine is told of all of its host's.
+bool is_past_cache(size_t bytes, int ranks) {
+  static const size_t l3 = cache_bytes(_SC_LEVEL3_CACHE_SIZE);
+  return bytes >= std::clamp(l3 / 2 / ranks, size_t{2} << 20, size_t{16} << 20);
+}
 
 // Peers are most likely allowed what this process is.
 bool expects_direct_read(const Group& group, const Pieces& pieces) {
@@ -35,9 +51,7 @@ Link::Link(Call& call, uint64_t key)
     : call_(call),
       group_(call.group),
       meeting_(call, key,
-               group_.is_local ? kOfferBytes
-                               : kMailboxesAt + kMaxRounds * sizeof(Mailbox) * group_.size()),
-      eager_(group_.self().local->eager_bytes),
+               kMailboxesAt + (group_.is_local ? 0 : kMaxRounds * sizeof(Mailbox) * group_.size())),
       lane_budget_(group_.self().local->lane_bytes) {}
 
 Link::~Link() {
@@ -56,18 +70,15 @@ Mailbox& Link::mailbox(int round, int owner, int reader) const {
 
 int Link::offer(const Pieces& pieces, size_t valid, int64_t value) {
   Offer offer{pieces, 0, value, nullptr, call_.site.marks().digest};
-  if (group_.is_local) return publish(offer);
   const bool skip_own = pieces.outer == 1 && pieces.parts > 1;
   const size_t own = skip_own ? pieces.bytes_before(group_.rank, valid) : 0;
   const Segment& segment = group_.self().process.segment;
   if (rounds_ == 0 && valid <= kInlineBytes) {
     offer.eager = meeting_.body(group_.rank) + kOfferBytes - segment.at(0);
     meeting_.expect_to_read(kOfferBytes + valid);
-  } else if (valid - own <= kEagerBytes && !expects_direct_read(group_, pieces) &&
-             eager_.try_add(std::bit_ceil(valid))) {
-    const Block block = group_.self().local->pool.take(valid);
-    meeting_.hold(block);
-    offer.eager = block.offset;
+  } else if (!group_.is_local && valid - own <= kEagerBytes &&
+             !expects_direct_read(group_, pieces)) {
+    offer.eager = meeting_.room_for_copy(valid);
   }
   if (offer.eager != 0) {
     const Layout to = Layout::dense(segment.at(offer.eager), valid);
@@ -85,6 +96,7 @@ int Link::offer(std::span<const Layout> piece_for_each_rank) {
 
 int Link::publish(const Offer& offer) {
   offer_of(rounds_, group_.rank) = offer;
+  is_all_copied_ &= offer.eager != 0;
   if (!group_.is_local && offer.eager == 0) {
     may_serve_ = true;
     for (int rank = 0; rank < group_.size(); ++rank) {
@@ -108,7 +120,7 @@ Layout Link::piece_from(int round, int rank) const {
   if (offer.listed != nullptr) return offer.listed[group_.rank];
   Pieces pieces = offer.pieces;
   const Device& owner = *group_.members[rank];
-  if (owner.local == nullptr) pieces.base = owner.process.segment.at(offer.eager);
+  if (offer.eager != 0 && rank != group_.rank) pieces.base = owner.process.segment.at(offer.eager);
   return pieces.piece(group_.rank);
 }
 
@@ -132,7 +144,7 @@ bool Link::pull_directly(int round, int rank, const Pull& pull) {
 Task Link::pull(int round, std::span<const Pull> pulls) {
   size_t total = 0;
   for (const Pull& pull : pulls) total += pull.bytes;
-  const Stores stores = total >= kStreamBytes ? Stores::kStreaming : Stores::kCached;
+  const Stores stores = is_past_cache(total, group_.size()) ? Stores::kStreaming : Stores::kCached;
   const auto copy_from = [&](int rank) {
     const Pull& pull = pulls[rank];
     copy(pull.to, pull.to_position, piece_from(round, rank), pull.from_position, pull.bytes,
@@ -199,7 +211,7 @@ Task Link::combine(int round, size_t position, size_t bytes, const Consumer& con
 
 // Returns how far it got before the kernel refused.
 size_t Link::combine_directly(Combiner& combiner, std::span<const int> far, size_t bytes) {
-  const size_t chunk = std::min(kDirectChunkBytes, std::bit_floor(kLaneBytes / far.size()));
+  const size_t chunk = std::min(direct_chunk_bytes(), std::bit_floor(kLaneBytes / far.size()));
   const size_t room = std::min(chunk, bytes);
   const Scratch copies(room * far.size());
   for (size_t done = 0; done < bytes; done += chunk) {
@@ -238,10 +250,15 @@ void Link::end_requests() {
 }
 
 Task Link::close() {
+  if (has_doubter()) co_await reach(Goal::kAgreement);
   stop_if_a_rank_gave_up();  // what the kernel read from a rank that gave up may be anything
   if (!group_.is_local) check_programs();
   meeting_.leave();
-  return reach(Goal::kClose);
+  if (is_all_copied_) {
+    meeting_.outlive_op();
+  } else {
+    co_await reach(Goal::kClose);
+  }
 }
 
 Task Link::reach(Goal goal) {
@@ -265,6 +282,8 @@ bool Link::is_reached() {
       return lane_bytes_ == 0;
     case Goal::kChunks:
       return std::ranges::all_of(staged_, [](auto& source) { return source.intake.has_chunk(); });
+    case Goal::kAgreement:
+      return !has_doubter();
     case Goal::kClose:
       return meeting_.all_left();
   }
@@ -314,10 +333,26 @@ void Link::check_programs() {
 
 bool Link::ready() { return is_reached() || serve(true) || meeting_.rank_that_gave_up() >= 0; }
 
+bool Link::has_doubter() const {
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank && meeting_.doubts(rank)) return true;
+  }
+  return false;
+}
+
+// The doubt stays if this rank fails, until its peers can find the reason.
+bool Link::give_up() {
+  meeting_.set_doubt(true);
+  if (!ready()) return true;
+  meeting_.set_doubt(false);
+  return false;
+}
+
 Watch::Peer Link::peer(int rank) const {
   if (rank == group_.rank) return Peer::kUnneeded;
   // A rank also leaves our slot when it fails, so that says nothing while we need its own.
   if (goal_ == Goal::kClose) return meeting_.has_left(rank) ? Peer::kUnneeded : Peer::kMissing;
+  if (meeting_.doubts(rank)) return Peer::kMissing;
   const auto is_awaited = [rank](const Staged& source) {
     return source.rank == rank && !source.intake.has_chunk();
   };

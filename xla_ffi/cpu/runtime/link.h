@@ -19,8 +19,9 @@ struct Pull {
   size_t bytes = 0;
 };
 
-// Within a process peers read in place. Across processes a small offer is copied to shared memory
-// at once; a large one is read by the kernel or staged on request.
+// A small offer is copied to shared memory at once, so its op need not wait for the readers. A
+// large one is read in place within a process, and across processes by the kernel or staged on
+// request.
 //
 // Offered memory must outlive the link, so declare the link last.
 class Link : private Watch {
@@ -59,7 +60,7 @@ class Link : private Watch {
     const Layout* listed;  // instead of `pieces`
     uint64_t digest;       // of the owner's program
   };
-  // A body holds the offers. Across processes, room for a small array and the mailboxes follow.
+  // A body holds the offers. Room for a small array follows, and across processes the mailboxes.
   static constexpr size_t kOfferBytes = kMaxRounds * sizeof(Offer);
   static constexpr size_t kInlineBytes = 2048;
   static constexpr size_t kMailboxesAt = kOfferBytes + kInlineBytes;
@@ -68,11 +69,12 @@ class Link : private Watch {
     int rank;
     Intake intake;
   };
-  enum class Goal : uint8_t { kRound, kLane, kChunks, kClose };
+  enum class Goal : uint8_t { kRound, kLane, kChunks, kAgreement, kClose };
 
   bool ready() override;
   Peer peer(int rank) const override;
   std::string purpose() const override;
+  bool give_up() override;
   bool is_collective() const override { return !meeting_.is_complete(); }
   bool is_imminent() const override { return meeting_.is_complete(); }
 
@@ -91,11 +93,11 @@ class Link : private Watch {
   bool serve(bool only_look);
   void stop_if_a_rank_gave_up();
   void check_programs();
+  bool has_doubter() const;
 
   Call& call_;
   const Group& group_;
   Rendezvous meeting_;
-  Reservation eager_;
   Reservation lane_budget_;
   Block lane_;
   size_t lane_bytes_ = 0;  // wanted; 0 once reserved
@@ -105,6 +107,7 @@ class Link : private Watch {
   int met_ = 0;
   int awaited_ = 0;
   bool may_serve_ = false;
+  bool is_all_copied_ = true;
   Goal goal_ = Goal::kRound;
 };
 

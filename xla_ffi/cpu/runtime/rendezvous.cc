@@ -16,7 +16,7 @@ constexpr uint64_t kPhase = kLeft << 10;
 constexpr uint64_t kGeneration = kPhase << 2;
 
 // A slot that all have left stays open, but matches nobody. Only a failure closes one.
-enum Phase : uint8_t { kFilling, kOpen, kClosed };
+enum Phase : uint8_t { kFilling, kOpen, kDoubting, kClosed };
 
 uint64_t count(uint64_t state, uint64_t field) { return state / field % 1024; }
 Phase phase(uint64_t state) { return static_cast<Phase>(state / kPhase % 4); }
@@ -26,34 +26,65 @@ std::atomic<bool>& is_claimed(const Device& self, const Slot& slot) {
   return self.local->claimed[&slot - self.endpoint.slots.data()];
 }
 
-void recycle(const Device& self, const Slot& slot) {
-  is_claimed(self, slot).store(false, std::memory_order_release);
+// The builtin only reads, unless the whole build may assume the instruction.
+void prefetch_to_write(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
 }
 
 uint64_t bit(int rank) { return uint64_t{1} << (rank % 64); }
 
-Slot& probe(const Device& device, uint64_t key, uint32_t distance) {
-  return device.endpoint.slots[(key + distance) % kMaxPending];
+Slot& probe(const Device& device, uint64_t home, uint32_t distance) {
+  return device.endpoint.slots[(home + distance) % kMaxPending];
 }
 
-void reclaim_abandoned(const Device& self) {
+// A loop takes turns on this many slots. Peers have long left the one that comes next.
+constexpr uint64_t kSlotsOfLoop = 4;
+
+void release(const Device& self, const Retired& retired) {
+  DeviceState& state = *self.local;
+  if (retired.slot != nullptr)
+    is_claimed(self, *retired.slot).store(false, std::memory_order_release);
+  state.pool.give(retired.body);
+  for (const Block block : retired.copies) {
+    state.pool.give(block);
+    state.eager_bytes -= block.bytes;
+  }
+}
+
+bool is_unread(const Retired& retired) {
+  const uint64_t state = retired.slot->state;
+  return phase(state) == kClosed ? count(state, kFar) == 0 : count(state, kLeft) == retired.readers;
+}
+
+// Looks at two for each that is added, so the list stays short even behind one of a frozen peer.
+void retire(const Device& self, Retired retired) {
   DeviceState& state = *self.local;
   const std::scoped_lock lock(state.mutex);
-  std::erase_if(state.abandoned, [&](const Abandoned& abandoned) {
-    if (count(abandoned.slot->state, kFar) != 0) return false;
-    for (const Block block : abandoned.blocks) state.pool.give(block);
-    recycle(self, *abandoned.slot);
-    return true;
-  });
-  state.has_abandoned = !state.abandoned.empty();
+  state.retired.push_back(std::move(retired));
+  for (int i = 0; i < 2 && state.retired.size() >= kSlotsOfLoop - 1; ++i) {
+    if (Retired& oldest = state.retired.front(); is_unread(oldest)) {
+      // The next op gets these lines, which readers have taken from this core.
+      const std::byte* const body = self.process.segment.at(oldest.body.offset);
+      for (size_t at = 0; at < oldest.hot_bytes; at += 64) prefetch_to_write(body + at);
+      release(self, oldest);
+    } else {
+      state.retired.push_back(std::move(oldest));
+    }
+    state.retired.pop_front();
+  }
 }
 
 }  // namespace
 
 Rendezvous::Rendezvous(Call& call, uint64_t key, size_t body_bytes)
     : group_(call.group),
-      key_(mix(mix(call.launch->id.signature, group_.id), key)),
-      launch_(static_cast<uint32_t>(call.launch->id.number)),
+      turn_(call.launch->take_turn(group_.self().id, mix(group_.id, key))),
+      home_(mix(mix(call.launch->id.signature, group_.id), key) + turn_ % kSlotsOfLoop),
+      key_(mix(mix(home_, call.launch->id.number), turn_)),
       peers_(group_.size()),
       absent_(group_.size() - 1) {
   if (group_.size() > kMaxRanks) {
@@ -62,16 +93,16 @@ Rendezvous::Rendezvous(Call& call, uint64_t key, size_t body_bytes)
   for (int rank = 0; rank < group_.size(); ++rank) call.member(rank);
   if (!group_.is_local && !call.launch->program->is_marked()) throw Error(kUnmarked);
   Device& self = group_.self();
-  if (self.local->has_abandoned) reclaim_abandoned(self);
   body_ = self.local->pool.take(body_bytes);
-  __builtin_prefetch(&probe(self, key_, 0), 1);
+  prefetch_to_write(&probe(self, home_, 0));
+  prefetch_to_write(&probe(self, home_ - turn_ % kSlotsOfLoop, (turn_ + 2) % kSlotsOfLoop));
   peers_[group_.rank].body = self.process.segment.at(body_.offset);
 }
 
 void Rendezvous::claim() {
   Device& self = group_.self();
   for (uint32_t distance = 0; distance < kMaxPending; ++distance) {
-    Slot& slot = probe(self, key_, distance);
+    Slot& slot = probe(self, home_, distance);
     if (is_claimed(self, slot).exchange(true)) continue;
     auto& max_probe = self.endpoint.max_probe;
     for (uint32_t seen = max_probe; seen < distance;)
@@ -93,7 +124,6 @@ void Rendezvous::publish() {
     const uint64_t fresh = (slot_->state / kGeneration + 1) * kGeneration;
     slot_->state.store(fresh, kOrder);
     slot_->key.store(key_, kOrder);
-    slot_->launch.store(launch_, kOrder);
     slot_->rounds.store(1, kOrder);
     slot_->body.store(body_.offset, kOrder);
     for (auto& word : slot_->left) word.store(0, kOrder);
@@ -107,10 +137,9 @@ bool Rendezvous::attach(int rank) {
   const uint64_t reader = device.local != nullptr ? kNear : kFar;
   const uint32_t max_probe = device.endpoint.max_probe;
   for (uint32_t distance = 0; distance <= max_probe; ++distance) {
-    Slot& slot = probe(device, key_, distance);
+    Slot& slot = probe(device, home_, distance);
     uint64_t state = slot.state;
-    while (phase(state) == kOpen && slot.key == key_ && slot.launch == launch_ &&
-           (slot.left[group_.rank / 64] & bit(group_.rank)) == 0) {
+    while ((phase(state) == kOpen || phase(state) == kDoubting) && slot.key == key_) {
       std::byte* body = device.process.segment.at(slot.body);
       for (size_t at = 0; at < hot_bytes_; at += 64) __builtin_prefetch(body + at);
       // Fails if the slot has changed hands since `state` was read.
@@ -139,7 +168,9 @@ bool Rendezvous::all_published(uint32_t rounds) {
 int Rendezvous::rank_that_gave_up() const {
   if (left_) return -1;  // their slots are no longer ours to look at
   for (int rank = 0; rank < group_.size(); ++rank) {
-    if (is_attached(rank) && phase(peers_[rank].slot->state) == kClosed) return rank;
+    // Reading this rank's own slot would take its line from the peers.
+    if (rank == group_.rank || !is_attached(rank)) continue;
+    if (phase(peers_[rank].slot->state) == kClosed) return rank;
   }
   return -1;
 }
@@ -163,31 +194,49 @@ void Rendezvous::ring() const {
   for (const Process* process : group_.processes) process->ring();
 }
 
-void Rendezvous::abandon() {
+void Rendezvous::set_doubt(bool doubts) {
+  if (doubts) {
+    slot_->state += kPhase;
+  } else {
+    slot_->state -= kPhase;
+    ring();
+  }
+}
+
+bool Rendezvous::doubts(int rank) const {
+  return !left_ && is_attached(rank) && phase(peers_[rank].slot->state) == kDoubting;
+}
+
+uint64_t Rendezvous::room_for_copy(size_t bytes) {
   DeviceState& state = *group_.self().local;
-  slot_->state += kPhase;
+  if (state.eager_bytes + 2 * bytes > kStagingBytes / 2) return 0;
+  const Block block = copies_.emplace_back(state.pool.take(bytes));
+  state.eager_bytes += block.bytes;
+  return block.offset;
+}
+
+void Rendezvous::abandon() {
+  slot_->state |= kClosed * kPhase;
   ring();
+  // A rank that has finished on this one's data keeps its slot until this one has left it.
+  if (!left_) all_published(1);
   leave();
   // These readers hold pointers into XLA's buffers. Each is running, or is about to be woken.
   while (count(slot_->state, kNear) != 0)
     std::this_thread::sleep_for(std::chrono::microseconds(50));
-  held_.push_back(body_);
-  {
-    const std::scoped_lock lock(state.mutex);
-    state.abandoned.push_back({slot_, std::move(held_)});
-  }
-  reclaim_abandoned(group_.self());
 }
 
 Rendezvous::~Rendezvous() {
-  if (rounds_ > 0 && !(left_ && all_left())) {
-    abandon();
-    return;
+  const bool has_failed = rounds_ > 0 && !(left_ && (outlives_op_ || all_left()));
+  if (has_failed) abandon();
+  Retired rest{slot_, static_cast<uint32_t>(group_.size() - 1), body_, hot_bytes_,
+               std::move(copies_)};
+  // Looking at a slot that peers are still reading would only take the line from them.
+  if (rounds_ > 0 && (outlives_op_ || !is_unread(rest))) {
+    retire(group_.self(), std::move(rest));
+  } else {
+    release(group_.self(), rest);
   }
-  Pool& pool = group_.self().local->pool;
-  if (slot_ != nullptr) recycle(group_.self(), *slot_);
-  pool.give(body_);
-  for (const Block block : held_) pool.give(block);
 }
 
 }  // namespace jaxcoll

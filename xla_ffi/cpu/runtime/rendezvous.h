@@ -8,7 +8,8 @@
 namespace jaxcoll {
 
 // Each rank opens a slot under the call's key, attaches to the slots of all others, and leaves them
-// when it has read enough. It is done once all have left its own.
+// when it has read enough. A slot lasts until all have left it, which may be after its op has
+// ended.
 class Rendezvous {
  public:
   // `key` tells the call from the others of its launch and group.
@@ -27,6 +28,15 @@ class Rendezvous {
   void ring() const;
   bool all_left() const;
 
+  // A rank that wants to give up announces it, and then looks once more. So either it finds all
+  // ranks there and goes on, or none of them finishes without seeing its doubt.
+  void set_doubt(bool doubts);
+  bool doubts(int rank) const;
+
+  // Lets the op end before the others have left. They must need nothing but the body and the
+  // copies.
+  void outlive_op() { outlives_op_ = true; }
+
   bool is_attached(int rank) const { return peers_[rank].slot != nullptr; }
   bool is_complete() const { return absent_ == 0; }
   bool has_published(int rank, uint32_t rounds) const;
@@ -38,8 +48,8 @@ class Rendezvous {
   std::byte* body(int rank) const { return peers_[rank].body; }
   // How much of each body to fetch while attaching to it.
   void expect_to_read(size_t bytes) { hot_bytes_ = bytes; }
-  // Returns a pool block when no peer can touch it any more.
-  void hold(Block block) { held_.push_back(block); }
+  // Shared memory that lasts as long as the slot. Offset 0 if too much of it is in use.
+  uint64_t room_for_copy(size_t bytes);
 
  private:
   struct Peer {
@@ -52,16 +62,18 @@ class Rendezvous {
   void abandon();
 
   const Group& group_;
+  const uint64_t turn_;
+  const uint64_t home_;  // where the search for the slot starts
   const uint64_t key_;
-  const uint32_t launch_;
   Slot* slot_ = nullptr;
   Block body_;
-  std::vector<Block> held_;
+  std::vector<Block> copies_;
   std::vector<Peer> peers_;
   size_t hot_bytes_ = 1;
   int absent_;
   uint32_t rounds_ = 0;
   bool left_ = false;
+  bool outlives_op_ = false;
 };
 
 }  // namespace jaxcoll

@@ -1,7 +1,7 @@
 // The control structures that processes share. All start as zeros.
 //
 // An access that names no order is sequentially consistent, and every write that ends a peer's wait
-// must be. That lets the writer skip the wake-up call: either it sees `sleeping`, or the sleeper's
+// must be. That lets the writer skip the wake-up call: either it sees a listener, or the sleeper's
 // last look sees the write. Weaker orders serve only words that such a write then publishes.
 #pragma once
 
@@ -62,9 +62,9 @@ enum class Life : uint8_t { kRunning, kExiting, kExited };
 
 // At the start of each segment.
 struct ProcessHeader {
-  // A futex. Set by the progress thread before it sleeps with ops parked; cleared by whoever then
-  // writes something that such an op may be waiting for.
-  alignas(64) std::atomic<uint32_t> sleeping;
+  // A futex. Made odd by each thread that is about to sleep for an op, and even again by whoever
+  // then writes something that an op may be waiting for. It only counts up, so no ring is missed.
+  alignas(64) std::atomic<uint32_t> bell;
   // Written by the owner. kExited orders `last_words`.
   alignas(64) std::atomic<Life> life;
   Text<256> last_words;
@@ -77,11 +77,10 @@ struct ProcessHeader {
 struct alignas(64) Slot {
   // Phase and generation by the owner, counts of readers by the readers. Opening orders the rest.
   std::atomic<uint64_t> state;
-  std::atomic<uint64_t> key;     // by the owner: the signature, the call, its group and its shapes
-  std::atomic<uint32_t> launch;  // by the owner: the low bits of the launch's number
+  std::atomic<uint64_t> key;     // by the owner: the launch, the call, its turn, group and shapes
   std::atomic<uint32_t> rounds;  // by the owner: orders the offers in the body, and their data
   std::atomic<uint64_t> body;    // by the owner: an offset in its segment
-  // By each reader once it is done. Keeps it from matching this slot in a loop's next iteration.
+  // By each reader once it is done, so that the owner knows whom it waits for.
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> left;
 };
 

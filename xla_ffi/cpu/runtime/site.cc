@@ -111,6 +111,7 @@ Group Site::resolve(int position) const {
                static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / std::max(on_host, 1));
   group.is_crowded = share == 0;
   static const int quota = cpu_quota();
+  group.is_rationed = quota < on_host;
   group.cores = std::max(std::min(share, quota / std::max(on_host, 1)), 1);
   return group;
 }

@@ -19,6 +19,7 @@ struct Group {
   uint64_t id = 0;                         // a hash of the members
   bool is_local = true;                    // all members are in this process
   bool is_crowded = false;                 // ranks outnumber cores
+  bool is_rationed = false;                // or the cores' worth of time that a quota allows
   int cores = 1;                           // this rank's share
   std::shared_ptr<const Program> program;  // where a call at this site can begin a launch
   // For each rank, the last digest that Launches::may_meet allowed.

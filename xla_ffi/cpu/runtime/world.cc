@@ -17,15 +17,15 @@ std::atomic<bool> forked{false};
 
 }  // namespace
 
-void Process::wake() const {
-  if (header().sleeping.exchange(0) != 0) {
-    syscall(SYS_futex, &header().sleeping, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+void Process::wake(uint32_t bell) const {
+  if (header().bell.compare_exchange_strong(bell, bell + 1)) {
+    syscall(SYS_futex, &header().bell, FUTEX_WAKE, INT32_MAX, nullptr, nullptr, 0);
   }
 }
 
-void Process::sleep(Time limit) const {
+void Process::sleep(uint32_t ticket, Time limit) const {
   const timespec span{limit / kSecond, limit % kSecond};
-  syscall(SYS_futex, &header().sleeping, FUTEX_WAIT, 1, &span, nullptr, 0);
+  syscall(SYS_futex, &header().bell, FUTEX_WAIT, ticket, &span, nullptr, 0);
 }
 
 std::optional<std::string> Process::how_ended() {

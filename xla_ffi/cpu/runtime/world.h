@@ -21,11 +21,12 @@ class Process {
   ProcessHeader& header() const { return *segment.at<ProcessHeader>(0); }
   // To be called after every write that an op in this process may be waiting for.
   void ring() const {
-    if (header().sleeping != 0) wake();
+    if (const uint32_t bell = header().bell; bell % 2 != 0) wake(bell);
   }
-  void wake() const;
-  // Returns at the next ring after `sleeping` was set, or when `limit` has passed.
-  void sleep(Time limit) const;
+  // To be called before the last look at what a thread waits for. Returns the ticket for `sleep`.
+  uint32_t listen() const { return header().bell |= 1; }
+  // Returns at the first ring since `listen`, or when `limit` has passed.
+  void sleep(uint32_t ticket, Time limit) const;
   // For other processes: how this one ended, if it has.
   std::optional<std::string> how_ended();
 
@@ -35,6 +36,8 @@ class Process {
   std::atomic<bool> readable{true};  // by process_vm_readv
 
  private:
+  void wake(uint32_t bell) const;
+
   std::atomic<Time> seen_alive_{0};
 };
 
