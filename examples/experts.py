@@ -1,9 +1,8 @@
 """A top-2 mixture-of-experts layer that trains on a (data, expert) mesh.
 
-Each row of the mesh holds all experts and routes its own tokens among them.
+Each row of the mesh holds all experts and routes its own tokens among them. A rank has room for an
+even share of them, and drops the rest.
 """
-
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,12 @@ from jax.sharding import Mesh
 
 import jaxcoll
 from bench import ranks
+from examples import descent
 
 Params = dict[str, jax.Array]
 
 AXES = ("data", "expert")
-TOP_K, RATE = 2, 0.5
+TOP_K, LOCAL_EXPERTS = 2, 2
 
 
 def _route(params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,47 +25,36 @@ def _route(params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.nn.softmax(scores), ids
 
 
-def layer(params: Params, x: jax.Array) -> jax.Array:
-    """On this rank's tokens and experts."""
+def layer(params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On this rank's tokens and experts. Also returns how many rows this rank dropped."""
     weights, ids = _route(params, x)
     experts = params["router"].shape[1]
-    capacity = ids.size * lax.axis_size("expert")  # enough for any routing; only real rows move
-    rows, routing = jaxcoll.dispatch_topk(x, ids, "expert", num_experts=experts, capacity=capacity)
-    # ragged_dot does not do this itself, as other operations do.
-    up, down = lax.pcast((params["up"], params["down"]), "data", to="varying")
-    hidden = jax.nn.gelu(lax.ragged_dot(rows, up, routing.group_sizes))
-    rows = lax.ragged_dot(hidden, down, routing.group_sizes)
-    return jaxcoll.combine_topk(rows, weights, routing, "expert")
+    rows, routing = jaxcoll.dispatch_topk(
+        x, ids, "expert", num_experts=experts, capacity=ids.size, overflow="drop"
+    )
+    hidden = jax.nn.gelu(jaxcoll.ragged_dot(rows, params["up"], routing.group_sizes))
+    rows = jaxcoll.ragged_dot(hidden, params["down"], routing.group_sizes)
+    return jaxcoll.combine_topk(rows, weights, routing, "expert"), routing.dropped
 
 
 def dense_layer(params: Params, x: jax.Array) -> jax.Array:
-    """The reference: every expert on every token."""
+    """The reference for one row of the mesh: every expert on every token."""
     weights, ids = _route(params, x)
+    # A slot's place on its rank is the count of slots there that come before it.
+    slots, capacity = ids.ravel(), ids.size * LOCAL_EXPERTS // params["router"].shape[1]
+    turn, rank = slots * slots.size + jnp.arange(slots.size), slots // LOCAL_EXPERTS
+    places = ((turn < turn[:, None]) & (rank == rank[:, None])).sum(1).reshape(ids.shape)
+    weights = jnp.where(places < capacity, weights, 0)
     hidden = jax.nn.gelu(jnp.einsum("td,edh->teh", x, params["up"]))
     outputs = jnp.einsum("teh,ehd->ted", hidden, params["down"])
     return jnp.einsum("tk,tkd->td", weights, jnp.take_along_axis(outputs, ids[..., None], 1))
-
-
-def _train(
-    loss: Callable[..., jax.Array], params: Params, x: np.ndarray, y: np.ndarray, steps: int
-) -> tuple[list[float], Params]:
-    @jax.jit
-    def step(params: Params) -> tuple[jax.Array, Params]:
-        value, grads = jax.value_and_grad(loss)(params, x, y)
-        return value, jax.tree.map(lambda p, g: p - RATE * g, params, grads)
-
-    losses = []
-    for _ in range(steps):
-        value, params = step(params)
-        losses.append(float(value))
-    return losses, params
 
 
 def run(
     shape: tuple[int, int] = (2, 2), tokens: int = 256, width: int = 16, steps: int = 20
 ) -> str:
     mesh = Mesh(ranks.line(shape[0] * shape[1]).devices.reshape(shape), AXES)
-    experts, rng = 2 * shape[1], np.random.default_rng(0)
+    experts, rng = LOCAL_EXPERTS * shape[1], np.random.default_rng(0)
 
     def normal(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32) * shape[-2] ** -0.5
@@ -80,17 +69,14 @@ def run(
     specs = {"router": jax.P(), "up": jax.P("expert"), "down": jax.P("expert")}
 
     @jax.shard_map(mesh=mesh, in_specs=(specs, jax.P(AXES), jax.P(AXES)), out_specs=jax.P())
-    def loss(params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jaxcoll.pmean(jnp.mean((layer(params, x) - y) ** 2), AXES)
+    def measure(params: Params, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        outputs, dropped = layer(params, x)
+        return jaxcoll.pmean(jnp.mean((outputs - y) ** 2), AXES), jaxcoll.psum(dropped, AXES)
 
     def dense_loss(params: Params, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.mean((dense_layer(params, x) - y) ** 2)
+        outputs = jax.vmap(dense_layer, (None, 0))(params, x.reshape(shape[0], -1, width))
+        return jnp.mean((outputs.reshape(y.shape) - y) ** 2)
 
-    losses, trained = _train(loss, params, x, y, steps)
-    wanted_losses, wanted = _train(dense_loss, params, x, y, steps)
-    ranks.check("the losses", losses, wanted_losses, 1e-4)
-    for name in params:
-        ranks.check(f"the trained {name}", trained[name], wanted[name], 1e-4)
-    if not losses[-1] < losses[0]:
-        raise AssertionError(f"the loss does not fall: {losses}")
-    return f"the loss falls from {losses[0]:.3f} to {losses[-1]:.3f} in {steps} steps"
+    dropped = jax.jit(measure)(params, x, y)[1]
+    summary = descent.compare(lambda *xs: measure(*xs)[0], dense_loss, params, x, y, steps)
+    return f"{dropped} of {TOP_K * tokens} slots are dropped at first, and {summary}"

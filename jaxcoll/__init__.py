@@ -10,7 +10,9 @@ from jaxcoll._src.collectives.permute import all_to_all, broadcast, ppermute
 from jaxcoll._src.collectives.ragged import ragged_all_to_all
 from jaxcoll._src.collectives.reduce import pmax, pmean, pmin, psum
 from jaxcoll._src.core.hosts import initialize
-from jaxcoll._src.experts.dispatch import Routing, combine, combine_topk, dispatch, dispatch_topk
+from jaxcoll._src.experts.dispatch import combine, combine_topk, dispatch, dispatch_topk
+from jaxcoll._src.experts.ragged_dot import ragged_dot
+from jaxcoll._src.experts.routing import Routing
 from jaxcoll._src.export.program import Program, deserialize, export
 from jaxcoll._src.matmul.fused import (
     fused_all_gather_matmul,
@@ -24,8 +26,9 @@ from jaxcoll._src.matmul.quantized import Quantized
 from jaxcoll._src.matmul.quantizing import quantize
 from jaxcoll._src.memory.buffers import SymmetricBuffer, symmetric_zeros
 from jaxcoll._src.memory.leftovers import drop_leftovers, leftovers
-from jaxcoll._src.memory.messages import create_token, recv, send
+from jaxcoll._src.memory.messages import recv, send
 from jaxcoll._src.memory.one_sided import barrier, fetch_add, get, put, signal, wait
+from jaxcoll._src.memory.tokens import create_token
 from jaxcoll._src.timing import Comparison, Timing, compare
 from jaxcoll._version import __version__
 
@@ -70,6 +73,7 @@ __all__ = [
     "put",
     "quantize",
     "ragged_all_to_all",
+    "ragged_dot",
     "recv",
     "send",
     "signal",

@@ -27,7 +27,7 @@ IMPORTS = {
     "collectives": {"core"},
     "rewrite": {"core"},
     "matmul": {"collectives", "core"},
-    "experts": {"collectives", "core"},
+    "experts": {"matmul", "collectives", "core"},
     "memory": {"cuda", "core"},
     "export": {"memory", "collectives", "core"},
     "timing": {"core"},

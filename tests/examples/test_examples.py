@@ -9,12 +9,13 @@ from examples import experts, halo, pipeline
 
 @pytest.mark.parametrize("shape", [(2, 2), (1, 3)])
 def test_experts_train_as_on_one_device(shape):
-    experts.run(shape, tokens=24, width=8, steps=3)
+    dropped = experts.run(shape, tokens=24, width=8, steps=3).split()[0]
+    assert int(dropped) > 0
 
 
 @pytest.mark.parametrize("stages", [2, 5])
-def test_pipeline(stages):
-    pipeline.run(stages, micro_batches=7, rows=3, width=8)
+def test_a_pipeline_trains_as_on_one_device(stages):
+    pipeline.run(stages, micro_batches=7, rows=3, width=8, steps=3)
 
 
 @pytest.mark.parametrize("devices", [1, 2, 5])
@@ -35,7 +36,7 @@ def test_a_spoiled_message_is_noticed(monkeypatch):
     send = jaxcoll.send
     monkeypatch.setattr(jaxcoll, "send", lambda token, x, *rest: send(token, x[::-1], *rest))
     with pytest.raises(AssertionError, match="is wrong"):
-        pipeline.run(2, micro_batches=2, rows=3, width=8)
+        pipeline.run(2, micro_batches=2, rows=3, width=8, steps=3)
 
 
 def test_a_spoiled_halo_is_noticed(monkeypatch):

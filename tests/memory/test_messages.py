@@ -28,6 +28,45 @@ def test_both_ranks_may_send_first(size):
     assert_same_bits(run(swap, make_mesh(2), x), x[::-1])
 
 
+@pytest.mark.parametrize(
+    "x",
+    [
+        {"a": distinct(2, 3, dtype=jnp.bfloat16), "b": (distinct(2, 0), distinct(2, dtype="i4"))},
+        (distinct(2), -distinct(2)),
+        {'é"}, devices = array<i64: 7>, site = "{\\': distinct(2)},
+        {"nothing": None},
+    ],
+)
+def test_a_pytree_is_one_message(x):
+    received, _ = run(lambda x, y: (swap(x), y), make_mesh(2), x, distinct(2))
+    jax.tree.map(lambda got, sent: assert_same_bits(got, sent[::-1]), received, x)
+
+
+@pytest.mark.parametrize("wrong", ["name", "shape"])
+def test_a_mismatch_late_in_a_pytree_keeps_the_whole_message(wrong):
+    tree = {f"leaf {i:02}": distinct(2) * i for i in range(30)}
+    like = tree | ({"leaf 29": distinct(3)} if wrong == "shape" else {})
+    if wrong == "name":
+        like["leaf 30"] = like.pop("leaf 29")
+    recv = jax.jit(lambda like: jaxcoll.recv(jaxcoll.create_token(), like, 0)[1])
+    jax.jit(lambda x: jaxcoll.send(jaxcoll.create_token(), x, 1))(on_device(0, tree))
+    with fails_at_run_time(r"is float32\[2\], .* but `like` is"):
+        jax.block_until_ready(recv(on_device(1, like)))
+    jax.tree.map(assert_same_bits, recv(on_device(1, tree)), tree)
+
+
+def test_a_token_waits_for_what_it_comes_after():
+    def program(x):
+        after = {"nan": x * jnp.nan, "key": jax.random.key(0), "none": x[:0], "int": x.astype(int)}
+        return jaxcoll.create_token(after, jaxcoll.psum(x, "x"))
+
+    mapped = jax.jit(
+        jax.shard_map(program, mesh=make_mesh(2), in_specs=jax.P("x"), out_specs=jax.P())
+    )
+    assert mapped(distinct(4)) == 0
+    assert "jaxcoll_v1_reduce" in mapped.lower(distinct(4)).compile().as_text()
+
+
 def test_a_column_slice_without_jit():
     x = distinct(2, 3, 4)
     assert_same_bits(run(lambda x: swap(x[:, 1]), make_mesh(2), x, jit=False), x[::-1, :, 1])
@@ -145,7 +184,8 @@ def test_a_sender_waits_at_the_limit_of_bytes_in_flight(monkeypatch):
         (lambda t, x: jaxcoll.send(t, jnp.zeros(2**29), 0, "x"), ValueError, "over the limit"),
         (lambda t, x: jaxcoll.recv(t, 3, 0, "x"), TypeError, "like needs a shape and a dtype"),
         (lambda t, x: jaxcoll.recv(t, x, 0, "x", tag=-1), ValueError, "tag=-1"),
-        (lambda t, x: jax.grad(lambda x: swap(x).sum())(x), TypeError, "Use jaxcoll.ppermute"),
+        (lambda t, x: jaxcoll.recv(t, {"a": "b"}, 0, "x"), TypeError, r"like\['a'\] needs a shape"),
+        (lambda t, x: jax.vmap(swap)(x), TypeError, "cannot be used under vmap"),
     ],
 )
 def test_mistakes_are_found_before_running(call, error, message):

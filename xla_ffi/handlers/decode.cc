@@ -288,6 +288,39 @@ Request read_v1_all_gather_matmul(Reader& in) {
   return as_all_gather(call, in.ranks);
 }
 
+Request read_ragged_dot(Reader& in) {
+  const Frame& named = in.frame();
+  const auto operand = [&](std::string_view blocks, std::string_view quantize) {
+    const auto lengths = named.integers(blocks);
+    const ScaledArray read{in.argument(), lengths.empty() ? Array{} : in.argument(), lengths,
+                           type_named(named.text(quantize))};
+    check_operand(read);
+    return read;
+  };
+  const ScaledArray lhs = operand("lhs_blocks", "quantize_lhs");
+  const ScaledArray rhs = operand("rhs_blocks", "quantize_rhs");
+  const Array sizes = in.argument();
+  const RaggedDot dot{lhs,
+                      rhs,
+                      {ints(sizes, sizes.elements()), sizes.elements()},
+                      named.integer("transpose_rhs") != 0,
+                      named.integer("contracts_rows") != 0,
+                      in.result()};
+  const int64_t m = lhs.values.dims[0];
+  const int64_t k = lhs.values.dims[1];
+  const int64_t n = dot.out.dims.empty() ? 0 : dot.out.dims.back();
+  const int64_t groups = std::ssize(dot.group_sizes);
+  const std::vector rows{m, n};
+  const std::vector stack{groups, dot.transpose_rhs ? n : k, dot.transpose_rhs ? k : n};
+  const bool quantizes = lhs.quantize_to != DType::kOpaque || rhs.quantize_to != DType::kOpaque;
+  expect(lhs.values.dims.size() == 2 && can_finish(dot.out.type) &&
+             std::ranges::equal(rhs.values.dims, dot.contracts_rows ? rows : stack) &&
+             std::ranges::equal(dot.out.dims, dot.contracts_rows ? stack : rows) &&
+             !(dot.contracts_rows && (dot.transpose_rhs || quantizes)),
+         "the operands do not form a grouped matmul");
+  return dot;
+}
+
 Access read_access(Reader& in, bool has_peer = true) {
   return {ints(in.argument(), 2), ints(in.result(), 2), has_peer ? ints(in.argument()) : nullptr};
 }
@@ -317,13 +350,22 @@ Request read_signal(Reader& in) { return Signal{read_access(in), ints(in.argumen
 Request read_wait(Reader& in) { return Wait{read_access(in), ints(in.argument())}; }
 Request read_barrier(Reader& in) { return Barrier{read_access(in, false)}; }
 
-// The token and any later operands are there only for their effect on XLA.
-Envelope read_envelope(Reader& in, const Array& payload) {
-  return {payload, ints(in.argument()), ints(in.argument()), ints(in.result())};
+// The token, and any operands after the leaves, are there only for their effect on XLA.
+Envelope read_envelope(Reader& in, Array (Reader::*next_leaf)()) {
+  Envelope envelope{(in.*next_leaf)(), ints(in.argument()), ints(in.argument()), ints(in.result())};
+  const int64_t role = in.frame().integer("role");
+  expect(role >= 0 && role <= static_cast<int64_t>(MessageRole::kBackward), "no such role");
+  envelope.role = static_cast<MessageRole>(role);
+  envelope.paths = in.frame().text("paths");
+  in.argument();
+  for (int64_t left = in.frame().integer("leaves", 1); left > 1; --left) {
+    envelope.more.push_back((in.*next_leaf)());
+  }
+  return envelope;
 }
 
-Request read_send(Reader& in) { return Send{read_envelope(in, in.argument())}; }
-Request read_recv(Reader& in) { return Recv{read_envelope(in, in.result())}; }
+Request read_send(Reader& in) { return Send{read_envelope(in, &Reader::argument)}; }
+Request read_recv(Reader& in) { return Recv{read_envelope(in, &Reader::result)}; }
 
 Request read_check(Reader& in) {
   const Array values = in.argument();
@@ -341,6 +383,7 @@ const std::array<Target, kTargetCount> kTargets{{
     {"jaxcoll_v1_matmul_reduce_scatter", read_v1_matmul_reduce_scatter},
     {"jaxcoll_v1_all_gather_matmul", read_v1_all_gather_matmul},
     {"jaxcoll_v2_matmul", read_matmul},
+    {"jaxcoll_v1_ragged_dot", read_ragged_dot},
     {"jaxcoll_v1_put", read_put},
     {"jaxcoll_v1_get", read_get},
     {"jaxcoll_v1_fetch_add", read_fetch_add},

@@ -8,7 +8,9 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
+#include <vector>
 
 #include "kernels/dtype.h"
 #include "protocol/pieces.h"
@@ -150,6 +152,18 @@ struct AllGatherMatmul {
   Pieces gathered;  // its address is null unless the caller wants it
 };
 
+// The rows of `lhs` fall into groups, one after another. Each is multiplied by its own matrix of
+// `rhs`, which is (E, K, N) or with `transpose_rhs` (E, N, K). With `contracts_rows`, `rhs` has
+// rows like `lhs`, and the result is the (E, K, N) stack of the groups' lhs.T @ rhs.
+struct RaggedDot {
+  ScaledArray lhs;
+  ScaledArray rhs;
+  std::span<const int32_t> group_sizes;
+  bool transpose_rhs;
+  bool contracts_rows;
+  Array out;
+};
+
 // The buffer and the peer that a one-sided op names. A handle is {buffer id, serial}.
 struct Access {
   const int32_t* handle;
@@ -197,12 +211,21 @@ struct Barrier {
   Access access;
 };
 
+enum class MessageRole : uint8_t {
+  kPlain,
+  kDifferentiated,  // a send that awaits its cotangents, or a recv that can return them
+  kBackward,        // the cotangents
+};
+
 // What send and recv have in common.
 struct Envelope {
   Array payload;
   const int32_t* peer;
   const int32_t* tag;
-  int32_t* next_token;
+  int32_t* next_token;  // 0, or 1 from a recv whose sender awaits cotangents
+  MessageRole role = MessageRole::kPlain;
+  std::vector<Array> more = {};  // a pytree's other leaves
+  std::string_view paths = {};   // of all its leaves; valid as long as their dimensions
 };
 
 struct Send : Envelope {};
@@ -214,8 +237,8 @@ struct Check {
   int32_t* zero;
 };
 
-using Request =
-    std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter, MatmulAllReduce,
-                 AllGatherMatmul, Put, Get, FetchAdd, Signal, Wait, Barrier, Send, Recv, Check>;
+using Request = std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter,
+                             MatmulAllReduce, AllGatherMatmul, RaggedDot, Put, Get, FetchAdd,
+                             Signal, Wait, Barrier, Send, Recv, Check>;
 
 }  // namespace jaxcoll

@@ -269,8 +269,23 @@ def shard_shape(sharding: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @_needed_for("one-sided ops, send and recv")
 def allow_effect(effect: type[Effect]) -> None:
-    _private("effects").lowerable_effects.add_type(effect)
-    _private("effects").control_flow_allowed_effects.add_type(effect)
+    """jax.checkpoint never recomputes an op with an effect. It keeps the results."""
+    for place in "lowerable", "control_flow_allowed", "remat_allowed", "partial_eval_kept":
+        getattr(_private("effects"), f"{place}_effects").add_type(effect)
+
+
+@_needed_for("send and recv")
+def keep_in_loops(primitive: Primitive, unless: Callable[[], bool]) -> None:
+    """A differentiated scan runs an op just once if its operands do not change, effects or not.
+
+    It finds such ops by partial evaluation, so there the op declares its results unknown.
+    """
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        operands = tracers if unless() else [trace.instantiate_const(x) for x in tracers]
+        return trace.default_process_primitive(primitive, operands, params)
+
+    _private("interpreters.partial_eval").custom_partial_eval_rules[primitive] = rule
 
 
 @_needed_for("jobs of several processes")

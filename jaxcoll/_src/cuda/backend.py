@@ -39,9 +39,7 @@ def _matmul_limits(use: routes.Use) -> str | None:
 
 
 def _message_limits(use: routes.Use) -> str | None:
-    types = [(x.shape, x.dtype) for x in use.operands[:1]]
-    if "result" in use.params:
-        types = [use.params["result"]]
+    types = use.params["contents"].types
     size = sum(math.prod(shape) * storage.unpacked(dtype).itemsize for shape, dtype in types)
     if tracing.surely_above(size, MAX_BYTES_IN_FLIGHT):
         return f"{size} bytes are over CUDA's limit of {MAX_BYTES_IN_FLIGHT} bytes in flight"
@@ -51,6 +49,7 @@ def _message_limits(use: routes.Use) -> str | None:
 # The primitives that xla_ffi/cuda/ops does not serve in full. Any other gets a custom call.
 LIMITS: dict[str, Callable[[routes.Use], str | None]] = {
     "jaxcoll_fused_matmul": _matmul_limits,
+    "jaxcoll_ragged_dot": lambda use: "CUDA has no grouped matmul",
     "jaxcoll_recv": _message_limits,
     "jaxcoll_send": _message_limits,
 }

@@ -1,28 +1,22 @@
 """send and recv."""
 
+import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
 
 from jaxcoll import _native
-from jaxcoll._src.core import groups, lowering, storage, tracing
+from jaxcoll._src.core import groups, storage, tracing
 from jaxcoll._src.core.groups import AxisName, Group
-
-_TOKEN = ((), np.dtype(np.int32))
-_BALLAST = 1536
-
-
-def create_token() -> jax.Array:
-    """Starts a chain of sends and receives. Each returns the token that orders the next."""
-    return jnp.zeros(*_TOKEN)
+from jaxcoll._src.memory import message_rules, tokens
+from jaxcoll._src.memory.message_rules import Contents, Role
 
 
 def send(token: Any, x: Any, dst: Any, axis_name: AxisName = None, *, tag: Any = 0) -> jax.Array:
-    """Sends `x` to rank `dst`, without waiting for it to be received.
+    """Sends `x`, an array or a pytree, to rank `dst`, without waiting for it to be received.
 
     Messages with the same sender, receiver and tag arrive in token order. The receiver may be in
     another branch, or another program. With `axis_name=None`, in a one-device program, ranks are
@@ -31,42 +25,73 @@ def send(token: Any, x: Any, dst: Any, axis_name: AxisName = None, *, tag: Any =
         rank = lax.axis_index("x")
         token = send(create_token(), x, (rank + 1) % 4, "x")
         token, y = recv(token, x, (rank - 1) % 4, "x")
+
+    In reverse mode, the gradient of `x` is what its `recv` sends back.
     """
     group = _resolve("send", axis_name)
-    x = jnp.asarray(x)
-    _check_payload(group, "x", x.shape, x.dtype)
-    return send_p.bind(x, *_envelope(group, "dst", dst, tag, token), group=group)
+    x = jax.tree.map(jnp.asarray, _with_number_lists_as_arrays(x))
+    contents, envelope = _contents(group, "x", x), _envelope(group, token, "dst", dst, tag)
+    return message_rules.send_p.bind(
+        *envelope, *jax.tree.leaves(x), group=group, contents=contents, role=Role.PLAIN
+    )
 
 
 def recv(
     token: Any, like: Any, src: Any, axis_name: AxisName = None, *, tag: Any = 0
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """Waits for the next message from rank `src` with this tag.
 
-    It must have the shape and dtype of `like`, whose values are not used. With `axis_name=None`
-    the receiver is the device that the program runs on, which an array as `like` decides.
+    It must have the structure, shapes and dtypes of `like`, whose values are not used. With
+    `axis_name=None` the receiver is the device that the program runs on, which an array in `like`
+    decides.
+
+    In reverse mode it sends its cotangent back, if `token` or `like` depends on a differentiated
+    value. See `create_token`.
     """
     group = _resolve("recv", axis_name)
-    if not (hasattr(like, "shape") and hasattr(like, "dtype")):
-        raise TypeError(f"recv: like needs a shape and a dtype, but is {like!r}")
-    result = (tuple(like.shape), jax.dtypes.canonicalize_dtype(like.dtype, True))
-    _check_payload(group, "like", *result)
-    operands = _envelope(group, "src", src, tag, token)
-    if axis_name is None and isinstance(like, jax.Array):
+    like = _with_number_lists_as_arrays(like)
+    if not isinstance(like, numbers.Number):
+        like = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, numbers.Number) else x, like)
+    contents, envelope = _contents(group, "like", like), _envelope(group, token, "src", src, tag)
+    arrays = [leaf for leaf in jax.tree.leaves(like) if isinstance(leaf, jax.Array)]
+    if axis_name is None:
         # jit drops an unused argument, and with it the device that the program should run on.
-        operands.append(jax.lax.stop_gradient(like))
-    y, token = recv_p.bind(*operands, group=group, result=result)
-    return token, y
+        arrays = jax.lax.stop_gradient(arrays)
+    else:
+        arrays = [leaf for leaf in arrays if isinstance(leaf, jax.core.Tracer)]
+    token, *leaves = message_rules.recv_p.bind(
+        *envelope, *arrays, group=group, contents=contents, role=Role.PLAIN
+    )
+    return token, jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _resolve(op: str, axis_name: AxisName) -> Group:
     return groups.all_devices(op) if axis_name is None else groups.resolve_on_mesh(op, axis_name)
 
 
-def _check_payload(group: Group, name: str, shape: Any, dtype: Any) -> None:
-    if jnp.issubdtype(dtype, jax.dtypes.extended):
-        raise TypeError(f"{group.op}: {name} has dtype {dtype}. Use jax.random.key_data on keys")
-    size = np.prod(shape, dtype=object) * storage.unpacked(dtype).itemsize
+def _with_number_lists_as_arrays(x: Any) -> Any:
+    is_list = isinstance(x, list | tuple) and bool(jax.tree.leaves(x))
+    if is_list and all(isinstance(leaf, numbers.Number) for leaf in jax.tree.leaves(x)):
+        return jnp.asarray(x)
+    return x
+
+
+def _contents(group: Group, name: str, tree: Any) -> Contents:
+    paths, types = [], []
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        paths.append(jax.tree_util.keystr(path))
+        called = f"{group.op}: {name}{paths[-1]}"
+        if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+            raise TypeError(f"{called} needs a shape and a dtype, but is {leaf!r}")
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.extended):
+            raise TypeError(f"{called} has dtype {leaf.dtype}. Use jax.random.key_data on keys")
+        types.append((tuple(leaf.shape), jax.dtypes.canonicalize_dtype(leaf.dtype)))
+    _check_size(group, name, types)
+    return Contents(tuple(types), ", ".join(paths))
+
+
+def _check_size(group: Group, name: str, types: Sequence[Any]) -> None:
+    size = sum(np.prod(shape, dtype=object) * storage.unpacked(t).itemsize for shape, t in types)
     if tracing.surely_above(size, _native.MAX_BYTES_IN_FLIGHT):
         raise ValueError(
             f"{group.op}: {name} has {size} bytes, over the limit of {_native.MAX_BYTES_IN_FLIGHT} "
@@ -74,49 +99,10 @@ def _check_payload(group: Group, name: str, shape: Any, dtype: Any) -> None:
         )
 
 
-def _envelope(group: Group, name: str, peer: Any, tag: Any, token: Any) -> list[jax.Array]:
-    if (getattr(token, "shape", None), getattr(token, "dtype", None)) != _TOKEN:
-        raise TypeError(f"{group.op}: token must come from create_token, send or recv: {token!r}")
+def _envelope(group: Group, token: Any, name: str, peer: Any, tag: Any) -> list[jax.Array]:
+    tokens.check(group.op, token)
     return [
+        token,
         tracing.as_index(group.op, name, peer, group.size),
         tracing.as_index(group.op, "tag", tag, tracing.INT32_MAX),
-        token,
     ]
-
-
-# A token is always zero, so it may keep its type. That lets it be carried and returned anywhere.
-def _send_abstract(*operands: ShapedArray, group: Group) -> Any:
-    return operands[-1], lowering.shared_memory_effects()
-
-
-def _send_native(call: lowering.NativeCall, *operands: jax.Array, group: Group) -> jax.Array:
-    return call("send", operands, [_TOKEN])[0]
-
-
-def _recv_abstract(*operands: ShapedArray, group: Group, result: lowering.Result) -> Any:
-    token = operands[2]
-    # The sender's value may vary along any axis.
-    y = tracing.with_varying(tracing.derive(token, *result), groups.manual_axes())
-    return [y, token], lowering.shared_memory_effects()
-
-
-def _recv_native(
-    call: lowering.NativeCall, *operands: jax.Array, group: Group, result: lowering.Result
-) -> list[jax.Array]:
-    if not group.on_mesh:
-        # XLA runs a program of few operations on the caller's thread, which then could not send.
-        operands += (operands[0] + jnp.arange(_BALLAST, dtype=jnp.int32),)
-    detail = f"like={result[1]}{list(result[0])}"
-    return call("recv", operands, [result, _TOKEN], detail=detail)
-
-
-send_p = Primitive("jaxcoll_send")
-send_p.def_effectful_abstract_eval(_send_abstract)
-lowering.register(send_p, _send_native, None)
-lowering.refuse_transformations(send_p)
-
-recv_p = Primitive("jaxcoll_recv")
-recv_p.multiple_results = True
-recv_p.def_effectful_abstract_eval(_recv_abstract)
-lowering.register(recv_p, _recv_native, None)
-lowering.refuse_transformations(recv_p)

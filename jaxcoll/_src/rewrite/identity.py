@@ -19,7 +19,8 @@ from jaxcoll._src.rewrite import hlo, order, schema
 
 # These need no partner in the peer's program, or no peer.
 _UNPAIRED = re.compile(
-    r"jaxcoll_(v\d+_(put|get|fetch_add|signal|wait|send|recv|check)|begin|end|gate_end|callback)"
+    r"jaxcoll_(v\d+_(put|get|fetch_add|signal|wait|send|recv|check|ragged_dot)"
+    r"|begin|end|gate_end|callback)"
 )
 # Programs stored by earlier versions have this attribute, and the same ones traced now do not.
 _SITE = re.compile(r', site = "\w*"')

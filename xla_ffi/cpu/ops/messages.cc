@@ -5,6 +5,7 @@
 #include "cpu/runtime/device_state.h"
 #include "cpu/runtime/notices.h"
 #include "protocol/faults.h"
+#include "protocol/messages.h"
 
 namespace jaxcoll {
 namespace {
@@ -35,17 +36,18 @@ class RoomWatch : public Watch {
 
 class MessageWatch : public Watch {
  public:
-  MessageWatch(const Call& call, int sender, int64_t tag)
+  MessageWatch(const Call& call, int sender, int32_t tag, MessageRole role)
       : launch_(*call.launch),
         self_(call.group.self()),
         sender_(call.member(sender)),
         rank_(sender),
-        tag_(tag) {}
+        tag_(tag),
+        role_(role) {}
 
   bool ready() override {
     Mailroom& mail = self_.local->mail;
     while (message == nullptr) {
-      Message* next = mail.take(self_, sender_.id, tag_);
+      Message* next = mail.take(self_, sender_.id, full_tag(tag_, role_));
       if (next == nullptr) return false;
       collect_notices();  // whatever the sender said before it sent this
       // Running a failed launch again sends a new message.
@@ -62,7 +64,7 @@ class MessageWatch : public Watch {
     return true;
   }
   Peer peer(int rank) const override { return rank == rank_ ? Peer::kMissing : Peer::kUnneeded; }
-  std::string purpose() const override { return cat("to send with tag ", tag_); }
+  std::string purpose() const override { return awaited_send(tag_, role_); }
 
   Message* message = nullptr;
 
@@ -71,7 +73,8 @@ class MessageWatch : public Watch {
   const Device& self_;
   const Device& sender_;
   int rank_;
-  int64_t tag_;
+  int32_t tag_;
+  MessageRole role_;
 };
 
 }  // namespace
@@ -79,41 +82,46 @@ class MessageWatch : public Watch {
 Task run(Call& call, Send request) {
   require(check_peer(*request.peer, call.group.size()));
   const Device& receiver = call.member(*request.peer);
-  const size_t bytes = request.payload.bytes();
+  const auto leaves = leaves_of(request);
+  size_t bytes = 0;
+  for (const auto leaf : leaves) bytes += leaf.size();
   if (bytes > kMaxBytesInFlight) {
     throw Error("a message of ", bytes, " bytes is over the limit of ", kMaxBytesInFlight,
                 " bytes in flight. Send it in parts, or use ppermute");
   }
-  const std::string type = request.payload.describe();
+  std::string type = type_of(request);
+  if (request.role == MessageRole::kDifferentiated) type += kAwaitsCotangents;
   Mailroom& mail = call.group.self().local->mail;
   RoomWatch watch(mail, bytes, *request.peer);
   co_await call.until(watch);
 
-  mail.send(*call.launch, call.group.self(), receiver, *request.tag, type,
-            {request.payload.data, bytes});
+  mail.send(*call.launch, call.group.self(), receiver, full_tag(*request.tag, request.role), type,
+            leaves);
   *request.next_token = 0;
 }
 
 Task run(Call& call, Recv request) {
   const int sender = *request.peer;
   require(check_peer(sender, call.group.size()));
-  const size_t bytes = request.payload.bytes();
-  decltype(Message::type) type;
-  type.assign(request.payload.describe());
-  MessageWatch watch(call, sender, *request.tag);
+  const auto leaves = leaves_of(request);
+  const std::string like = type_of(request);
+  MessageWatch watch(call, sender, *request.tag, request.role);
   co_await call.until(watch);
 
   Message& message = *watch.message;
-  if (message.bytes != bytes || message.type.str() != type.str()) {
-    const std::string theirs = message.type.str();
+  const std::string type = message.type.str();
+  if (const std::string why = why_refused(type, like, request.role); !why.empty()) {
     call.group.self().local->mail.put_back(message);
-    throw Error("the message from ", call.describe(sender), " with tag ", *request.tag, " is ",
-                theirs, " but `like` is ", type.str());
+    throw Error("the message from ", call.describe(sender), " with tag ", *request.tag, " ", why);
   }
   const Process& owner = call.member(sender).process;
-  std::copy_n(owner.segment.at(message.payload), bytes, request.payload.data);
+  const std::byte* next = owner.segment.at(message.payload);
+  for (const auto leaf : leaves) {
+    std::copy_n(next, leaf.size(), leaf.data());
+    next += leaf.size();
+  }
   Mailroom::release(message, owner);
-  *request.next_token = 0;
+  *request.next_token = type.ends_with(kAwaitsCotangents) ? 1 : 0;
 }
 
 }  // namespace jaxcoll

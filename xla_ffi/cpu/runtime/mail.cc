@@ -72,11 +72,13 @@ bool Mailroom::try_reserve(size_t bytes) {
 }
 
 void Mailroom::send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
-                    std::string_view type, std::span<const std::byte> payload) {
-  Sent sent{nullptr, {}, {}, cost(payload.size())};
+                    std::string_view type, std::span<const std::span<std::byte>> parts) {
+  size_t bytes = 0;
+  for (const auto part : parts) bytes += part.size();
+  Sent sent{nullptr, {}, {}, cost(bytes)};
   const bool is_small = sent.cost <= kSmallMessage;
   try {
-    if (!is_small) sent.payload = pool_.take(payload.size());
+    if (!is_small) sent.payload = pool_.take(bytes);
     sent.head = pool_.take(is_small ? sent.cost : sizeof(Message));
   } catch (const Error&) {
     const std::scoped_lock lock(mutex_);
@@ -85,9 +87,10 @@ void Mailroom::send(const Launch& launch, const Device& self, const Device& rece
   }
   const uint64_t at = is_small ? sent.head.offset + sizeof(Message) : sent.payload.offset;
   sent.message = new (self.process.segment.at(sent.head.offset))
-      Message{0, launch.id, at, payload.size(), tag, self.id, receiver.id, 0, {}};
+      Message{0, launch.id, at, bytes, tag, self.id, receiver.id, 0, {}};
   sent.message->type.assign(type);
-  std::ranges::copy(payload, self.process.segment.at(at));
+  std::byte* next = self.process.segment.at(at);
+  for (const auto part : parts) next = std::ranges::copy(part, next).out;
   {
     // A failure is recorded before the clean-up takes this lock, so none slips through.
     const std::scoped_lock lock(mutex_);

@@ -51,7 +51,7 @@ class Mailroom {
   bool try_reserve(size_t bytes);
   // After a reservation. Nothing is sent if the launch has failed on either device.
   void send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
-            std::string_view type, std::span<const std::byte> payload);
+            std::string_view type, std::span<const std::span<std::byte>> parts);
 
   // Removes and returns the oldest message from `sender` with this tag, if there is one.
   Message* take(const Device& self, int sender, int64_t tag);

@@ -8,4 +8,6 @@ namespace jaxcoll::gpu {
 
 [[noreturn]] inline void refuse() { throw Error("it is not supported on CUDA"); }
 
+inline void plan_op(const Planner&, const RaggedDot&) { refuse(); }
+
 }  // namespace jaxcoll::gpu

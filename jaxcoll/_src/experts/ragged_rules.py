@@ -1,0 +1,166 @@
+"""The primitive under ragged_dot: its custom call, its lax form and its derivatives.
+
+It has two forms, which are each other's transposes. One multiplies each group's rows by its weight.
+The other contracts each group's rows, and so gives the weights' gradient.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from jaxcoll._src.core import checks, lowering, tracing
+from jaxcoll._src.core.groups import Group
+from jaxcoll._src.matmul import products, scaling
+
+_OVER_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["values", "scale"], meta_fields=["blocks"])
+@dataclass(frozen=True)
+class Operand:
+    values: Any
+    scale: Any = None
+    blocks: scaling.Blocks = ()
+
+    def as_floats(self) -> jax.Array:
+        return scaling.dequantize(self.values, self.scale, self.blocks)
+
+
+class Form(NamedTuple):
+    out_dtype: np.dtype
+    transpose_rhs: bool = False
+    contracts_rows: bool = False
+    compute_dtype: np.dtype | None = None
+
+    @property
+    def k_of_rhs(self) -> int:
+        return 2 if self.transpose_rhs else 1
+
+
+def bind(lhs: Operand, rhs: Operand, sizes: jax.Array, group: Group, form: Form) -> jax.Array:
+    leaves, tree = jax.tree.flatten(tracing.vary_together((lhs, rhs, sizes), ()))
+    return ragged_dot_p.bind(*leaves, tree=tree, group=group, form=form)
+
+
+def _result_shape(lhs: Operand, rhs: Operand, sizes: Any, form: Form) -> tuple[tracing.Dim, ...]:
+    if form.contracts_rows:
+        return (sizes.shape[0], lhs.values.shape[1], rhs.values.shape[1])
+    return (lhs.values.shape[0], rhs.values.shape[3 - form.k_of_rhs])
+
+
+def _abstract(*avals: ShapedArray, tree: Any, group: Group, form: Form) -> ShapedArray:
+    lhs, rhs, sizes = tree.unflatten(avals)
+    return tracing.derive(avals[0], _result_shape(lhs, rhs, sizes, form), form.out_dtype)
+
+
+def _quantized(x: Operand, k: int, form: Form) -> Operand:
+    """Does what `compute_dtype` asks for."""
+    if form.compute_dtype is None or x.values.dtype not in scaling.PLAIN:
+        return x
+    return Operand(*scaling.quantize_along(x.values, form.compute_dtype, k))
+
+
+def _native(
+    call: lowering.NativeCall, *leaves: jax.Array, tree: Any, group: Group, form: Form
+) -> jax.Array:
+    lhs, rhs, sizes = tree.unflatten(leaves)
+    operands: list[jax.Array] = []
+    attributes: dict[str, lowering.Attribute] = {
+        "transpose_rhs": form.transpose_rhs,
+        "contracts_rows": form.contracts_rows,
+    }
+    for name, x, k in ("lhs", lhs, 1), ("rhs", rhs, form.k_of_rhs):
+        if form.compute_dtype is None or form.compute_dtype not in scaling.DECODED_NATIVELY:
+            x = _quantized(x, k, form)
+        elif x.values.dtype in scaling.PLAIN:
+            attributes[f"quantize_{name}"] = form.compute_dtype.name
+        is_known = x.values.dtype in (*scaling.PLAIN, *scaling.DECODED_NATIVELY)
+        operands.append(x.values if is_known else x.values.astype(jnp.bfloat16))  # which is exact
+        if x.scale is not None:
+            operands.append(x.scale)
+            attributes[f"{name}_blocks"] = x.blocks
+    result = _result_shape(lhs, rhs, sizes, form), form.out_dtype
+    return call("ragged_dot", [*operands, sizes], [result], attributes=attributes)[0]
+
+
+def checked_sizes(group: Group, sizes: jax.Array, rows: tracing.Dim) -> jax.Array:
+    index = jnp.arange(sizes.size)
+    zero = checks.check(group, sizes < 0, "group_sizes[{}] is {}, which is negative", index, sizes)
+    total = jnp.cumsum(sizes + zero)
+    # No size is negative, so an overflow would first show as a negative sum.
+    is_over = ((total > rows) | (total < 0)).any(keepdims=True)
+    message = "group_sizes add up to {}, but lhs has only {} rows"
+    return sizes + checks.check(group, is_over, message, sizes.sum(dtype=jnp.int32), rows)
+
+
+def _fallback(*leaves: jax.Array, tree: Any, group: Group, form: Form) -> jax.Array:
+    lhs, rhs, sizes = tree.unflatten(leaves)
+    if sizes.size == 0:
+        return jnp.zeros(_result_shape(lhs, rhs, sizes, form), form.out_dtype)
+    sizes = checked_sizes(group, sizes, lhs.values.shape[0])
+    lhs, rhs = _quantized(lhs, 1, form), _quantized(rhs, form.k_of_rhs, form)
+    a, b = products.in_one_type(lhs.as_floats(), rhs.as_floats())
+    options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
+    if form.contracts_rows:
+        y = lax.ragged_dot_general(a, b, sizes, _OVER_ROWS, **options)
+    else:
+        y = lax.ragged_dot(a, b.swapaxes(1, 2) if form.transpose_rhs else b, sizes, **options)
+        y = products.keep_live(y, sizes.sum())  # some back ends leave those rows undefined
+    return y.astype(form.out_dtype)
+
+
+def _change(x: Operand, tangent: Operand) -> Operand | None:
+    """That of the numbers which `x` stands for."""
+    moves = [type(leaf) is not ad.Zero for leaf in (tangent.values, tangent.scale)]
+    if x.scale is None:
+        is_plain = x.values.dtype in scaling.PLAIN
+        return (
+            Operand(tangent.values.astype(x.values.dtype if is_plain else "f4"))
+            if moves[0]
+            else None
+        )
+    varied = replace(x, values=tangent.values), replace(x, scale=tangent.scale)
+    terms = [term.as_floats() for term, is_moving in zip(varied, moves, strict=True) if is_moving]
+    return Operand(sum(terms[1:], terms[0])) if terms else None
+
+
+def _jvp(primals: Any, tangents: Any, *, tree: Any, group: Group, form: Form) -> Any:
+    lhs, rhs, sizes = tree.unflatten(primals)
+    lhs_tangent, rhs_tangent, _ = tree.unflatten(tangents)
+    exact, terms = form._replace(compute_dtype=None), []
+    if (change := _change(lhs, lhs_tangent)) is not None:
+        terms.append(bind(change, rhs, sizes, group, exact))
+    if (change := _change(rhs, rhs_tangent)) is not None:
+        terms.append(bind(lhs, change, sizes, group, exact))
+    y = ragged_dot_p.bind(*primals, tree=tree, group=group, form=form)
+    return y, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(y).to_tangent_aval())
+
+
+def _transpose(cotangent: Any, *leaves: Any, tree: Any, group: Group, form: Form) -> list[Any]:
+    lhs, rhs, sizes = tree.unflatten(leaves)
+    g, is_lhs = Operand(ad.instantiate_zeros(cotangent)), ad.is_undefined_primal(lhs.values)
+    linear = lhs.values if is_lhs else rhs.values
+    if form.contracts_rows:
+        a, b, options = (rhs if is_lhs else lhs), g, {"transpose_rhs": is_lhs}
+    elif is_lhs:
+        a, b, options = g, rhs, {"transpose_rhs": not form.transpose_rhs}
+    else:
+        (a, b), options = (g, lhs) if form.transpose_rhs else (lhs, g), {"contracts_rows": True}
+    result = bind(a, b, sizes, group, Form(linear.aval.dtype)._replace(**options))
+    return [result if leaf is linear else None for leaf in leaves]
+
+
+ragged_dot_p = Primitive("jaxcoll_ragged_dot")
+ragged_dot_p.def_abstract_eval(_abstract)
+lowering.register(ragged_dot_p, _native, _fallback)
+ad.primitive_jvps[ragged_dot_p] = _jvp
+ad.primitive_transposes[ragged_dot_p] = _transpose
+batching.primitive_batchers[ragged_dot_p] = partial(lowering.batch_in_sequence, ragged_dot_p)
