@@ -1,0 +1,1 @@
+"""Trains a small Flax transformer through `jaxcoll.dot_general`: `python -m examples.flax`."""

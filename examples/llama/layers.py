@@ -1,0 +1,82 @@
+"""The two ways to store a weight `(N, K)` and multiply by it: with jaxcoll, and in plain JAX.
+
+A layer is `by_outputs` if each device has some of its N outputs. Otherwise each has some of its K
+inputs, and the devices' products are summed.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+import jaxcoll
+from examples.llama.checkpoint import Weight
+from jaxcoll import Quantized
+
+AXIS = "x"
+DTYPES = {"bf16": jnp.bfloat16, "int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
+
+
+def as_floats(w: Weight, dtype: Any) -> np.ndarray:
+    return np.asarray(w.dequantize() if isinstance(w, Quantized) else w).astype(dtype, copy=False)
+
+
+def _spec(by_rows: bool) -> jax.P:
+    return jax.P(AXIS) if by_rows else jax.P(None, AXIS)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """bf16 activations times weights of `dtype`, in a `shard_map`."""
+
+    dtype: Any = jnp.int8
+
+    def convert(self, w: Weight) -> Weight:
+        if self.dtype == jnp.bfloat16:
+            return as_floats(w, self.dtype)
+        if isinstance(w, Quantized) and w.dtype == self.dtype:
+            return w
+        return Quantized.of(as_floats(w, np.float32), self.dtype, block=(1, None))
+
+    def place(self, w: Weight, mesh: Mesh, by_outputs: bool) -> Any:
+        if isinstance(w, Quantized):
+            return w.shard(mesh, _spec(by_outputs))
+        return jax.device_put(w, NamedSharding(mesh, _spec(by_outputs)))
+
+    def multiply(self, x: jax.Array, w: Any, by_outputs: bool) -> jax.Array:
+        x, options = x.astype(jnp.bfloat16), {"transpose_b": True, "out_dtype": jnp.float32}
+        if by_outputs:
+            return jaxcoll.matmul(x, w, **options)
+        return jaxcoll.fused_matmul_all_reduce(x, w, AXIS, **options)
+
+    def on_mesh(self, function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+        return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs)
+
+
+@dataclass(frozen=True)
+class Plain:
+    """`jnp.matmul` on sharded arrays of `dtype`. XLA inserts the sums."""
+
+    dtype: Any = jnp.float32
+    inputs_first: bool = False  # weights are stored as (K, N)
+
+    def convert(self, w: Weight) -> Weight:
+        return as_floats(w, self.dtype)
+
+    def place(self, w: np.ndarray, mesh: Mesh, by_outputs: bool) -> Any:
+        w = np.ascontiguousarray(w.T) if self.inputs_first else w
+        return jax.device_put(w, NamedSharding(mesh, _spec(by_outputs != self.inputs_first)))
+
+    def multiply(self, x: jax.Array, w: Any, by_outputs: bool) -> jax.Array:
+        w = w if self.inputs_first else w.T
+        return jnp.matmul(x.astype(self.dtype), w, preferred_element_type=jnp.float32)
+
+    def on_mesh(self, function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+        return function
+
+
+Layers = Fused | Plain
