@@ -82,6 +82,19 @@ def fma_peak(flops: float, cores: int = 2, pairs: bool = False) -> Callable[[], 
     return run
 
 
+def reader(size: int, cores: int = 2) -> Callable[[], None]:
+    """A function in which the cores together read `size` bytes."""
+    each = size // cores // 64 * 64
+    words, read = np.ones(cores * each // 4, np.uint32), _limits().read_all
+    read.restype = ctypes.c_double
+
+    def run() -> None:
+        if read(cores, ctypes.c_void_p(words.ctypes.data), ctypes.c_size_t(each)) != words.size:
+            raise AssertionError("the loop did not read every word")
+
+    return run
+
+
 def copier(size: int, cores: int = 2) -> Callable[[int], None]:
     """A function in which each core copies its own `size` bytes, a given number of times."""
     source = np.arange(cores * size // 4, dtype=np.uint32)

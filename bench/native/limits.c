@@ -1,4 +1,4 @@
-// The fastest that this machine multiplies and copies, on several cores at once.
+// The fastest that this machine multiplies, reads and copies, on several cores at once.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -95,6 +95,16 @@ static void* copy_job(void* argument) {
   return NULL;
 }
 
+static void* read_job(void* argument) {
+  typedef unsigned Words __attribute__((vector_size(4 * LANES), aligned(1)));
+  Job* job = argument;
+  const Words* words = (const Words*)job->from;
+  Words sums = {0};
+  for (size_t i = 0; i < job->bytes / sizeof(Words); ++i) sums += words[i];
+  for (int i = 0; i < LANES; ++i) job->sum += sums[i];
+  return NULL;
+}
+
 // Each thread starts on a core of its own, so that the scheduler cannot lower the limit.
 static double run(int cores, void* (*work)(void*), Job job) {
   pthread_t threads[kMaxCores];
@@ -139,6 +149,10 @@ double multiply_tiles(int cores, double flops) {
   return run(cores, multiply_tiles_job, (Job){.steps = (long)(flops / (4 * kTileFlops))});
 }
 #endif
+
+double read_all(int cores, const char* from, size_t bytes) {
+  return run(cores, read_job, (Job){.from = from, .bytes = bytes});
+}
 
 void copy(int cores, char* to, const char* from, size_t bytes, long times) {
   run(cores, copy_job, (Job){.steps = times, .to = to, .from = from, .bytes = bytes});
