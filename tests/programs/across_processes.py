@@ -79,6 +79,10 @@ def matmuls_and_experts(axis):
             jaxcoll.fused_scaled_matmul_reduce_scatter(values, weight, x[:, :1], 2, **scaled),
             jaxcoll.fused_all_gather_scaled_matmul(values, weight, x[:, :1], 2, **scaled),
             jaxcoll.fused_matmul_reduce_scatter(x, x.T, axis, scatter_dimension=1, num_rows=5),
+            jaxcoll.fused_matmul_all_reduce(x[:, :4], x[:4], axis, out_dtype=jnp.bfloat16),
+            jaxcoll.fused_matmul_all_reduce(
+                x[:, :4], x[:4], axis, bias=np.arange(x.shape[1]), partial_dtype=jnp.bfloat16
+            ),
             rows,
             jaxcoll.combine_topk(rows + 1, ids, routing, axis),
         ]

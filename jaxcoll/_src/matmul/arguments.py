@@ -35,6 +35,7 @@ def read(
         raise ValueError(
             f"{op}: a has shape {a.shape} and b {b.shape}, but a needs "
             f"{'one' if takes_vector else 'two'} or more dimensions and b two"
+            + (". For a stack of weights, use vmap or dot_general" if b.ndim > 2 else "")
         )
     if bias is not None:
         bias = real(op, "bias", bias)

@@ -119,6 +119,8 @@ def dot_general(
     names_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or (
         isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
     )
+    if isinstance(precision, str) and not names_algorithm:
+        lax.Precision(precision)  # raises for a name that lax does not know
     if is_plain and (
         {a.dtype, b.dtype} - set(scaling.PLAIN)
         or (preferred_element_type is not None and preferred_element_type not in scaling.PLAIN)

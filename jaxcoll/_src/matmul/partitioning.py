@@ -49,6 +49,8 @@ class _Plan:
     def _scale_axes(self, name: str, axes: list[Axes], blocks: scaling.Blocks) -> list[Axes]:
         """Scales go with their values, unless a shard ends inside a block."""
         values, scale = getattr(self.whole, name), getattr(self.whole, f"{name}_scale")
+        if scale is None:
+            return []
         kept = []
         for over, size, count, length in zip(axes, values.shape, scale.shape, blocks, strict=True):
             shards = shard_count(self.mesh, over)
@@ -60,9 +62,9 @@ class _Plan:
         (a, b), whole, form = self._values(), self.whole, self.form
         specs = Operands(
             spec_of(a),
-            whole.a_scale and spec_of(self._scale_axes("a", a, form.a_blocks)),
+            spec_of(self._scale_axes("a", a, form.a_blocks)),
             spec_of(b),
-            whole.b_scale and spec_of(self._scale_axes("b", b, form.b_blocks)),
+            spec_of(self._scale_axes("b", b, form.b_blocks)),
             spec_of([self.columns]),
             PartitionSpec(),
             PartitionSpec(),
@@ -167,7 +169,7 @@ def _factors(whole: Operands, form: Form) -> str:
 
     def of_scale(name: str, names: list[str]) -> list[str]:
         values, scale = getattr(whole, name), getattr(whole, f"{name}_scale")
-        sizes = zip(names, values.shape, scale.shape if scale else (), strict=False)
+        sizes = zip(names, values.shape, () if scale is None else scale.shape, strict=False)
         return [dim if size == count else f"{name}_{dim}" for dim, size, count in sizes]
 
     names = Operands(a, of_scale("a", a), b, of_scale("b", b), ["n"], [], [])
@@ -208,7 +210,7 @@ def _in_partly_manual(
     shard = jax_private.shard_shape(kept, results[0].shape)
     cut = [d for d, size in enumerate(results[0].shape) if shard[d] != size]
     fixed = {form.crossed, whole.a.ndim - 1, None if whole.num_rows is None else 0}
-    counts = [whole.a_scale.shape[d] if whole.a_scale else 1 for d in cut]
+    counts = [1 if whole.a_scale is None else whole.a_scale.shape[d] for d in cut]
     is_per_row = bool(cut) and counts == [whole.a.shape[d] for d in cut]
     is_even = all(results[0].shape[d] % shard[d] == 0 for d in cut)
     if fixed.isdisjoint(cut) and is_even and (is_per_row or set(counts) <= {1}):
