@@ -143,6 +143,31 @@ def messages():
         expect(y, np.roll(x, 1, 0))
 
 
+def message_gradients():
+    """A pytree goes round the ring, and the cotangents of its floats come back."""
+    w = jax.device_count()
+
+    def loss(x, sign):
+        tree = {"count": rank().astype(np.int8), "rows": x, "tail": 2 * x[:3]}
+        token = jaxcoll.send(jaxcoll.create_token(x), tree, (rank() + 1) % w, "x")
+        got = jaxcoll.recv(token, tree, (rank() - 1) % w, "x")[1]
+        return sign * (got["rows"].sum() + got["tail"].sum()), got
+
+    x, signs = integers(w, 40_001), np.arange(1.0, w + 1, dtype=np.float32)
+    gradient, got = run(jax.grad(loss, has_aux=True), x, signs)
+    expect(got["count"], np.roll(np.arange(w), 1))
+    expect(got["rows"], np.roll(x, 1, 0))
+    expect(got["tail"], np.roll(2 * x[:, :3], 1, 0))
+    expect(gradient, np.outer(np.roll(signs, -1), np.where(np.arange(40_001) < 3, 3, 1)))
+
+    def only_sends(x):
+        token = jaxcoll.send(jaxcoll.create_token(x), x, rank(), "x")
+        return token + jaxcoll.recv(jaxcoll.create_token(), jnp.zeros(1), rank(), "x")[1].sum()
+
+    with failure("recv on rank .*is differentiated, but this recv is not"):
+        run(jax.grad(only_sends), x[:, :1])
+
+
 def failed_messages():
     """A message outlives its launch only if that succeeds."""
     mesh = ring()

@@ -21,7 +21,8 @@ BUDGET = 350  # seconds for everything
 ROW_LIMIT = 60
 BUILD_LIMIT = 150
 
-OPS = ["collectives", "one_sided", "experts", "messages", "messages_between_programs"]
+OPS = ["collectives", "one_sided", "experts", "messages", "message_gradients"]
+OPS.append("messages_between_programs")
 ERRORS = ["failures", "failed_messages", "endless_loop", "deferred_errors"]
 BETWEEN = ["processes_that_differ", "hazards"]
 

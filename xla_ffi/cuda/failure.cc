@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "protocol/faults.h"
+#include "protocol/messages.h"
 
 namespace jaxcoll::gpu {
 namespace {
@@ -37,7 +38,9 @@ std::string explain(const Cause& cause, const std::string& detail) {
     case Why::kNoSignal:
       return late(cat("signal on channel ", values[3]));
     case Why::kNoMessage:
-      return cat(timed_out(seconds), "rank ", cause.peer, " to send with tag ", values[0]);
+      return cat(
+          timed_out(seconds), "rank ", cause.peer, " ",
+          awaited_send(static_cast<int32_t>(values[0]), static_cast<MessageRole>(values[1])));
     case Why::kNoRoom:
       return cat(timed_out(seconds), "rank ", cause.peer,
                  " or others to receive earlier messages: ", "the limit of ", values[1],
@@ -46,6 +49,9 @@ std::string explain(const Cause& cause, const std::string& detail) {
       return cat("the message from rank ", cause.peer, " with tag ", values[0], " is ",
                  text_of(values + 1, kTypeWords), " but `like` is ",
                  detail.substr(detail.find('=') + 1));
+    case Why::kNoGradient:
+      return cat("the message from rank ", cause.peer, " with tag ", values[0], " ",
+                 why_refused(kAwaitsCotangents, "", MessageRole::kPlain));
     case Why::kSkipped:
       return cat("rank ", cause.peer, " skipped this call, and is in a later launch");
     case Why::kOtherCall:

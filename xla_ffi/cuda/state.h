@@ -22,6 +22,7 @@ inline constexpr int kAlarms = 64;  // failed launches that a GPU remembers of e
 
 using Mask = uint32_t;  // a bit for each rank, or for each seat
 
+// NOLINTNEXTLINE(clang-analyzer-core.BitwiseShift): no rank or seat is negative
 constexpr Mask bit(int index) { return Mask{1} << index; }
 constexpr bool has(Mask mask, int index) { return (mask >> index & 1) != 0; }
 constexpr size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -30,15 +31,16 @@ constexpr size_t round_up(size_t a, size_t b) { return divide_up(a, b) * b; }
 
 // Why a kernel failed. The comments list the values that go with it.
 enum class Why : uint8_t {
-  kText,       // the call's detail, and values for it
-  kFault,      // the fields of a Fault
-  kNoOffer,    // seen, wanted, nanoseconds
-  kNoData,     // the same
-  kNoSignal,   // the same, and the channel
-  kNoMessage,  // the tag, nothing, nanoseconds
-  kNoRoom,     // the message's bytes, the limit, nanoseconds
-  kOtherType,  // the tag, and the message's type as text
-  kOtherCall,  // no values, like all that have no comment
+  kText,        // the call's detail, and values for it
+  kFault,       // the fields of a Fault
+  kNoOffer,     // seen, wanted, nanoseconds
+  kNoData,      // the same
+  kNoSignal,    // the same, and the channel
+  kNoMessage,   // the tag, the role, nanoseconds
+  kNoRoom,      // the message's bytes, the limit, nanoseconds
+  kOtherType,   // the tag, and the message's type as text
+  kNoGradient,  // the tag
+  kOtherCall,   // no values, like all that have no comment
   kSkipped,
   kNoAtomics,
 };
@@ -134,6 +136,7 @@ struct Letter {
   uint64_t serial;  // counts the sender's messages, from 1
   uint64_t launch;
   uint64_t tag;
+  uint64_t is_differentiated;
   uint64_t type_hash;
   uint64_t type[kTypeWords];  // as text, cut short
   uint64_t withdrawn;         // the last serial here that the sender wants back

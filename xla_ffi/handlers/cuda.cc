@@ -185,6 +185,11 @@ XLA_FFI_Error* execute(const Target& target, const Frame& frame) {
                  !is_capturing(stream);
     meet();
     gpu::plan(queue, call, request, workspace, gemm_options(frame));
+    // A kernel spoils only two results, and a pytree may have more.
+    for (size_t i = std::size(call.results); i < results; ++i) {
+      call.results[0] = {frame.result(i).data, frame.result(i).bytes()};
+      queue.launch(gpu::Idle{}, 1);
+    }
   } catch (const Error& error) {
     queue.raise(error.what());
   }

@@ -7,26 +7,31 @@
 // device may never look, the sender withdraws it, which works unless it has been claimed.
 #pragma once
 
-#include <cstring>
-
 #include "cuda/device/copy.h"
 #include "cuda/device/watch.h"
 #include "cuda/planner.h"
+#include "protocol/messages.h"
 
 namespace jaxcoll::gpu {
 
-// A send or a recv. A long one takes a kernel for each phase, a short one only one.
+// A send or a recv. One short array takes one kernel; else each phase has one, and each leaf's
+// copy.
 struct Parcel {
   enum Phase : uint8_t { kFind = 1, kCopy = 2, kConclude = 4, kAll = 7 };
 
   bool is_send;
-  Bytes payload;
+  MessageRole role;
+  size_t bytes;  // in the pool
   const int32_t* peer;
   const int32_t* tag;
   int32_t* next_token;
   uint64_t type_hash;
   uint64_t type[kTypeWords] = {};
   Phase phases = kAll;
+  Bytes leaf = {};  // to copy
+  size_t offset = 0;
+
+  JAXCOLL_DEVICE uint64_t tag_word() const { return full_tag(*tag, role); }
 };
 
 // The last kernel of a launch with messages: frees the void ones.
@@ -76,7 +81,7 @@ JAXCOLL_DEVICE inline uint64_t sum_of_returns(const Call& call) {
 template <typename Team>
 JAXCOLL_DEVICE bool find_room(const Team& team, const Call& call, const Parcel& step) {
   Mail& mail = call.heap().mail;
-  const size_t wanted = pages_for(step.payload.size, call);
+  const size_t wanted = pages_for(step.bytes, call);
   for (bool is_first = true;; is_first = false) {
     if (!is_first) withdraw_void(team, call);
     if (team.lane == 0) {
@@ -93,7 +98,7 @@ JAXCOLL_DEVICE bool find_room(const Team& team, const Call& call, const Parcel& 
     const auto ready = [&] { return sum_of_returns(call) != mail.seen; };
     const auto late = [&] {
       const auto limit = static_cast<int64_t>(kPages * call.tile_bytes);
-      return Cause{Why::kNoRoom, *step.peer, {static_cast<int64_t>(step.payload.size), limit}};
+      return Cause{Why::kNoRoom, *step.peer, {static_cast<int64_t>(step.bytes), limit}};
     };
     if (!team.all(team.lane != 0 || await(call, ready, late))) return false;
   }
@@ -104,7 +109,7 @@ JAXCOLL_DEVICE void post(const Team& team, const Call& call, const Parcel& step,
   Mail& mail = call.heap().mail;
   const uint64_t serial = mail.serial + 1;
   const int first = mail.list[0];
-  for (size_t i = team.lane; i < pages_for(step.payload.size, call); i += team.lanes) {
+  for (size_t i = team.lane; i < pages_for(step.bytes, call); i += team.lanes) {
     Page& page = mail.pages[mail.list[i]];
     store(page.owner, serial * kPages + i);
     page.launch = call.launch();
@@ -118,7 +123,8 @@ JAXCOLL_DEVICE void post(const Team& team, const Call& call, const Parcel& step,
   Letter& letter = theirs.letters[call.seat()][first];
   store(letter.serial, serial);
   store(letter.launch, call.launch());
-  store(letter.tag, *step.tag);
+  store(letter.tag, step.tag_word());
+  store(letter.is_differentiated, step.role == MessageRole::kDifferentiated);
   store(letter.type_hash, step.type_hash);
   for (int i = 0; i < kTypeWords; ++i) store(letter.type[i], step.type[i]);
   release(theirs.posted[call.seat()], serial);
@@ -167,12 +173,14 @@ JAXCOLL_DEVICE bool claim_letter(const Team& team, const Call& call, const Parce
   };
   const auto wait = [&] {
     if (has(call.own_seats, sender)) store(call.report->parked, call.launch());
-    const auto late = [&] { return Cause{Why::kNoMessage, *step.peer, {*step.tag}}; };
+    const auto late = [&] {
+      return Cause{Why::kNoMessage, *step.peer, {*step.tag, static_cast<int64_t>(step.role)}};
+    };
     return await(call, [&] { return acquire(mail.posted[sender]) != mail.seen; }, late);
   };
   while (true) {
     go_through_letters(team, call, sender, [&](Letter& letter, uint64_t name) {
-      if (load(letter.tag) == static_cast<uint64_t>(*step.tag)) lower_to(mail.found, name);
+      if (load(letter.tag) == step.tag_word()) lower_to(mail.found, name);
     });
     // The sender may have failed in this launch and gone on. That message is the next launch's.
     if (!team.all(team.lane != 0 || !must_stop(call))) return false;
@@ -186,7 +194,10 @@ JAXCOLL_DEVICE bool claim_letter(const Team& team, const Call& call, const Parce
 }
 
 JAXCOLL_DEVICE inline bool has_the_type(const Call& call, const Parcel& step, Letter& letter) {
-  if (load(letter.type_hash) == step.type_hash) return true;
+  if (load(letter.type_hash) == step.type_hash) {
+    return load(letter.is_differentiated) == 0 || step.role == MessageRole::kDifferentiated ||
+           fail(call, Cause{Why::kNoGradient, *step.peer, {*step.tag}});
+  }
   Cause cause{Why::kOtherType, *step.peer, {*step.tag}};
   for (int i = 0; i < kTypeWords; ++i) cause.values[1 + i] = load(letter.type[i]);
   return fail(call, cause);
@@ -201,7 +212,7 @@ JAXCOLL_DEVICE bool find_message(const Team& team, const Call& call, const Parce
   const uint64_t found = load(mail.found);
   Letter& letter = mail.letters[sender][found % kPages];
   if (!team.all(team.lane != 0 || has_the_type(call, step, letter))) return false;
-  if (pages_for(step.payload.size, call) == 1) {
+  if (pages_for(step.bytes, call) == 1) {
     if (team.lane == 0) mail.list[0] = found % kPages;
   } else {
     for (int p = team.lane; p < kPages; p += team.lanes) {
@@ -218,12 +229,15 @@ JAXCOLL_DEVICE void copy_pages(const Team& team, const Call& call, const Parcel&
                                Heap& owner) {
   const size_t tile = call.tile_bytes;
   std::byte* pool = reinterpret_cast<std::byte*>(&owner) + pool_offset(call.host_seats, tile);
+  // Slices are cut where the pages are.
   const size_t slice = team.blocks == 1 ? tile : tile / 4;
-  for (size_t at = team.block * slice; at < step.payload.size; at += team.blocks * slice) {
+  const size_t end = step.offset + step.leaf.size;
+  for (size_t i = step.offset / slice + team.block; i * slice < end; i += team.blocks) {
+    const size_t at = i * slice < step.offset ? step.offset : i * slice;
     const Flat page{pool + call.heap().mail.list[at / tile] * tile + at % tile};
-    const Flat array{step.payload.data + at};
+    const Flat array{step.leaf.data + (at - step.offset)};
     copy(of_block(team), step.is_send ? page : array, step.is_send ? array : page,
-         smaller(slice, step.payload.size - at));
+         smaller((i + 1) * slice, end) - at);
   }
 }
 
@@ -243,9 +257,13 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Parcel& st
   if ((step.phases & Parcel::kConclude) == 0) return;
   if (step.is_send) post(team, call, step, seat);
   if (team.lane != 0) return;
-  const uint64_t found = load(call.heap().mail.found);
-  if (!step.is_send) give_back(call, seat, static_cast<int>(found % kPages), found / kPages);
   *step.next_token = 0;
+  if (step.is_send) return;
+  Mail& mail = call.heap().mail;
+  const uint64_t found = load(mail.found);
+  const auto first = static_cast<int>(found % kPages);
+  *step.next_token = static_cast<int32_t>(load(mail.letters[seat][first].is_differentiated));
+  give_back(call, seat, first, found / kPages);
 }
 
 template <typename Team>
@@ -260,24 +278,34 @@ JAXCOLL_DEVICE void perform(const Team& team, const Call& call, const Tidy&) {
 
 inline void plan_message(const Planner& planner, const Envelope& request, bool is_send) {
   const Call& call = planner.call;
-  const size_t bytes = request.payload.bytes();
+  const auto leaves = leaves_of(request);
+  size_t bytes = 0;
+  for (const auto leaf : leaves) bytes = round_up(bytes, kTileAlignment) + leaf.size();
   if (pages_for(bytes, call) > kPages) {
     throw Error("a message of ", bytes, " bytes is over CUDA's limit of ", kPages * call.tile_bytes,
                 " bytes in flight. Send it in parts, or use ppermute");
   }
-  const std::string type = request.payload.describe();
+  const std::string type = type_of(request);
   Parcel step{is_send,
-              {request.payload.data, bytes},
+              request.role,
+              bytes,
               request.peer,
               request.tag,
               request.next_token,
               mix_all(bytes, type)};
   type.copy(reinterpret_cast<char*>(step.type), sizeof(step.type));
-  if (bytes <= call.tile_bytes) return planner.launch(step, 1);
-  for (const Parcel::Phase phase : {Parcel::kFind, Parcel::kCopy, Parcel::kConclude}) {
-    step.phases = phase;
-    planner.launch(step, phase == Parcel::kCopy ? blocks_for(bytes / 2, call) : 1);
+  step.leaf = {leaves[0].data(), leaves[0].size()};
+  if (leaves.size() == 1 && bytes <= call.tile_bytes) return planner.launch(step, 1);
+  step.phases = Parcel::kFind;
+  planner.launch(step, 1);
+  step.phases = Parcel::kCopy;
+  for (const auto leaf : leaves) {
+    step.leaf = {leaf.data(), leaf.size()};
+    if (!leaf.empty()) planner.launch(step, blocks_for(leaf.size() / 2, call));
+    step.offset += round_up(leaf.size(), kTileAlignment);
   }
+  step.phases = Parcel::kConclude;
+  planner.launch(step, 1);
 }
 
 inline void plan_op(const Planner& planner, const Send& request) {
