@@ -239,6 +239,6 @@ def run(first, count):
             except Exception as error:
                 error.add_note(f"in job {seed}, of those from {first}, with {process.functions}")
                 raise
+            if (done := seed - int(first) + 1) % 10 == 0 and process.me == 0:
+                print(f"{done} jobs agree")
         process.await_background()
-    if process.me == 0:
-        print(f"{count} jobs agree")

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from jax.experimental import serialize_executable
 from jax.sharding import PartitionSpec as P
-from support import distinct, make_mesh, on_each
+from support import distinct, fails_at_run_time, make_mesh, on_each
 
 import jaxcoll
+from jaxcoll._src.rewrite import identity
 
 
 def marks(function, *arguments):
@@ -79,3 +80,19 @@ def test_a_donated_argument_is_updated_in_place(is_stored):
     host = raw[-raw.ctypes.data % 64 // 4 :][:128].reshape(2, 64)
     compiled(jax.device_put(host, y.sharding), y)[1].block_until_ready()
     assert not host.any()
+
+
+def test_a_program_that_the_pass_has_not_seen_runs_in_one_process(monkeypatch):
+    def program(x, peer):
+        token = jaxcoll.send(jaxcoll.create_token(), x, 1 - jax.lax.axis_index("x"), "x")
+        y = jaxcoll.recv(token, x, peer, "x")[1]
+        return jaxcoll.psum(y, "x") - jaxcoll.psum(10 * y, "x")
+
+    monkeypatch.setattr(identity, "find_calls", lambda module: iter(()))
+    peers = np.int32([1, 0])
+    compiled = on_each(program, make_mesh(2)).lower(distinct(2), peers).compile()
+    assert "signature" not in compiled.as_text()
+    for scale in 1, 2:
+        with fails_at_run_time("peer 9 is out of range"):
+            compiled(distinct(2), np.int32([1, 9])).block_until_ready()
+        assert compiled(100 * scale * distinct(2), peers).tolist() == [-2700 * scale] * 2
