@@ -38,7 +38,11 @@ void test_path(const jaxcoll::kernels::Path& path, bool on_twin) {
     check::test_reduce();
   }
   check::test_plans();
-  check::test_gemm();
+  if (path.name == std::string("avx512vnni")) {  // its other kernels are those of avx512
+    for (const bool k_major : {true, false}) check::test_integers(k_major);
+  } else {
+    check::test_gemm();
+  }
   check::require(!kernels::are_tiles_configured(), "the tiles were not released");
   check::path = nullptr;
 }

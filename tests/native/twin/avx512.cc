@@ -123,16 +123,17 @@ __m512i _mm512_abs_epi8(__m512i x) {
   return from_lanes<__m512i, uint8_t>([&](size_t i) { return std::abs(in[i]); });
 }
 
-uint64_t _mm512_cmpeq_epi8_mask(__m512i x, __m512i y) {
-  const auto difference = lanes<uint8_t>(x ^ y);
+uint64_t _mm512_test_epi8_mask(__m512i x, __m512i y) {
+  const auto common = lanes<uint8_t>(x & y);
   uint64_t mask = 0;
-  for (size_t i = 0; i < difference.size(); ++i) mask |= uint64_t{difference[i] == 0} << i;
+  for (size_t i = 0; i < common.size(); ++i) mask |= uint64_t{common[i] != 0} << i;
   return mask;
 }
 
-__m512i _mm512_mask_mov_epi8(__m512i old, uint64_t mask, __m512i x) {
-  copy_lanes(&old, &x, mask, 1);
-  return old;
+__m512i _mm512_maskz_permutex2var_epi8(uint64_t mask, __m512i first, __m512i indices,
+                                       __m512i second) {
+  const __m512i all = permute<uint8_t>(first, indices, second);
+  return load_lanes<__m512i>(mask, &all, 1);
 }
 
 __m256i _mm256_cvtepi8_epi16(__m128i x) { return convert<__m256i, int16_t, int8_t>(x); }

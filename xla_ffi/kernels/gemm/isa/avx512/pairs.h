@@ -20,7 +20,7 @@ JAXCOLL_INLINE Words as_weight(Words x) { return x; }
 
 JAXCOLL_INLINE void accumulate(Sum& sum, Words x, Words y) { add_products_of_pairs(sum, x, y); }
 
-// The bf16 of a code below 128.
+// The bf16 of a code without its sign.
 template <DType kType>
 constexpr int to_bf16(int code) {
   if (kType == DType::kF8E4M3FN && code == 0x7f) return 0x7fc0;
@@ -40,13 +40,15 @@ constexpr int to_bf16(int code) {
 template <DType kType>
 inline constexpr auto kLowBytes =
     make_table<uint8_t, 128>([](int i) { return to_bf16<kType>(i) & 0xff; });
+// An int8's magnitude of 128 finds the entry of 0, so zeros are masked out instead.
 template <DType kType>
-inline constexpr auto kHighBytes =
-    make_table<uint8_t, 128>([](int i) { return to_bf16<kType>(i) >> 8; });
+inline constexpr auto kHighBytes = make_table<uint8_t, 128>(
+    [](int i) { return to_bf16<kType>(i == 0 && kType == DType::kS8 ? 128 : i) >> 8; });
 
 // Ignores the top bit of each index.
-JAXCOLL_INLINE Words look_up(const Table<uint8_t, 128>& table, Words indices) {
-  return _mm512_permutex2var_epi8(table.vector(0), indices, table.vector(1));
+JAXCOLL_INLINE Words look_up(const Table<uint8_t, 128>& table, Words indices,
+                             uint64_t kept = ~uint64_t{0}) {
+  return _mm512_maskz_permutex2var_epi8(kept, table.vector(0), indices, table.vector(1));
 }
 
 // The first 8 codes of each 16-byte block go to out[0], and the others to out[1].
@@ -55,11 +57,8 @@ JAXCOLL_INLINE void expand(Words codes, Words* out) {
   const Words signs = _mm512_set1_epi8(-128);
   const Words magnitudes = kType == DType::kS8 ? _mm512_abs_epi8(codes) : codes;
   const Words low = look_up(kLowBytes<kType>, magnitudes);
-  Words high = look_up(kHighBytes<kType>, magnitudes) | (codes & signs);
-  if constexpr (kType == DType::kS8) {  // 128 is past the table
-    high = _mm512_mask_mov_epi8(high, _mm512_cmpeq_epi8_mask(codes, signs),
-                                _mm512_set1_epi8(static_cast<char>(0xc3)));
-  }
+  const uint64_t kept = kType == DType::kS8 ? _mm512_test_epi8_mask(codes, codes) : ~uint64_t{0};
+  const Words high = look_up(kHighBytes<kType>, magnitudes, kept) | (codes & signs);
   out[0] = _mm512_unpacklo_epi8(low, high);
   out[1] = _mm512_unpackhi_epi8(low, high);
 }

@@ -31,8 +31,9 @@ __m512i _mm512_unpackhi_epi8(__m512i x, __m512i y);
 
 __m512i _mm512_set1_epi8(char value);
 __m512i _mm512_abs_epi8(__m512i x);
-uint64_t _mm512_cmpeq_epi8_mask(__m512i x, __m512i y);
-__m512i _mm512_mask_mov_epi8(__m512i old, uint64_t mask, __m512i x);
+uint64_t _mm512_test_epi8_mask(__m512i x, __m512i y);
+__m512i _mm512_maskz_permutex2var_epi8(uint64_t mask, __m512i first, __m512i indices,
+                                       __m512i second);
 
 __m256i _mm256_cvtepi8_epi16(__m128i x);
 __m512i _mm512_cvtepi8_epi32(__m128i x);
