@@ -8,7 +8,8 @@ from bench.tables import has_words
 TIE = 0.95  # a ratio from here to 1 is within the noise of a run
 
 _PLAIN = "vs best JAX"
-_LIMITS = ("peak", "reading", "copy")  # which no peer reaches either
+# Other ratios are against a limit of the machine, or another way to use jaxcoll.
+_PEERS = ("JAX", "lax", "XLA", "dense", "gloo", "MPI", "oneDNN", "torch")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class Headline:
 
 def _matmul(work: str, case: str, in_readme: bool = False) -> Headline:
     return Headline(work, "the best plain JAX", case, _PLAIN, in_readme)
+
+
+def _unchanged(work: str, case: str, in_readme: bool = False) -> Headline:
+    return Headline(work, "the same program without it", case, "vs XLA", in_readme)
 
 
 def _psums(size: str, in_readme: bool) -> list[Headline]:
@@ -56,7 +61,13 @@ HEADLINES = [
     _matmul("fp8 matmul + reduce-scatter, 16 x 7168 x 4096", "fused 16x7168x4096", True),
     _matmul("fp8 matmul + reduce-scatter, 512 x 7168 x 4096", "fused 512x7168x4096", True),
     _matmul("fp8 matmul + reduce-scatter, 2048 x 2048 x 2048", "fused 2048x2048x2048"),
-    _matmul("bf16 MLP with gradients, 2,048 tokens", "step 2048x1024x2048"),
+    _matmul("Llama with int8 weights, decoding", "llama-speed decode int8", True),
+    _matmul("Llama with int8 weights, prefill", "llama-speed prefill int8"),
+    Headline("`ragged_dot`, 512 rows", "padded dense dots", "ragged-dot", "vs dense"),
+    _unchanged("`enable()`, a scan over small layers", "unchanged scan", True),
+    _unchanged("`enable()`, bf16 Llama decoding", "unchanged Llama", True),
+    _unchanged("`enable()`, a Flax step with FSDP", "unchanged FSDP"),
+    _unchanged("`enable()`, a data-parallel step on two processes", "unchanged data-parallel"),
     *_psums("1 KiB", True),
     *_psums("1 MiB", False),
     *_psums("16 MiB", True),
@@ -73,7 +84,7 @@ def losses(results: Results) -> list[tuple[Row, Ratio]]:
     lost = []
     for row in (row for suite in results.suites.values() for row in suite.rows):
         peers = [r for r in row.ratios if r.name.startswith("vs ")]
-        peers = [r for r in peers if not any(limit in r.name for limit in _LIMITS)]
+        peers = [r for r in peers if r.name.endswith(_PEERS)]
         if peers and (worst := min(peers, key=lambda ratio: ratio.value)).value < TIE:
             lost.append((row, worst))
     return lost

@@ -15,7 +15,7 @@ _GENERATED = re.compile(r"(<!-- bench: (\w+) (\w+) -->\n).*?(<!-- end -->)", re.
 
 
 def check(results: Results) -> None:
-    problems = [f"{name} did not run" for name in SUITES if name not in results.suites]
+    problems = []
     leading = {headline.case.split()[0] for headline in headlines.HEADLINES}
     for name, suite in results.suites.items():
         if suite.failed:
@@ -29,7 +29,7 @@ def check(results: Results) -> None:
         f"no {each.case} {each.ratio}" for each in headlines.HEADLINES if each not in found
     ]
     if problems:
-        raise ValueError(f"the docs take a full run of every suite, but: {'; '.join(problems)}")
+        raise ValueError(f"the docs take full runs, but: {'; '.join(problems)}")
 
 
 def _range(ratio: Ratio) -> str:
@@ -74,6 +74,8 @@ def figures(results: Results) -> str:
         "## Where a peer is faster\n",
         tables.markdown(["case", "ratio", "speed-up"], lost) if lost else "In no case.\n",
     ]
+    if absent := [name for name in SUITES if name not in results.suites]:
+        text.append(f"These suites have not run on this CPU: {', '.join(absent)}.\n")
     for name, suite in results.suites.items():
         source = (Path(__file__).parent / "suites" / f"{name}.py").read_text()
         runs = "One run." if suite.runs == 1 else f"Medians of {suite.runs} runs."

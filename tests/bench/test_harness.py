@@ -128,7 +128,7 @@ def test_a_failed_run_is_not_averaged_away():
         (psums(1, "quick"), "processes ran in quick mode"),
         (psums(1), "processes has a headline, and needs --runs 3"),
         (SuiteResult("full", failed=True), "processes failed"),
-        (three_runs().suites["processes"], "fused did not run"),
+        (three_runs().suites["processes"], "no fused 2x2048x4096"),
     ],
 )
 def test_the_docs_take_only_full_results(suite, message):
