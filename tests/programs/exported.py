@@ -158,8 +158,19 @@ def everything_else():
     for rows in 8, 20:
         inputs = distinct(rows, 4), np.array([1, 1, 0, 2] * 2, np.int32)
         np.testing.assert_array_equal(program.call(*inputs), direct(*inputs))
-    with pytest.raises(TypeError, match="no gradient: .*cannot be differentiated"):
-        jax.grad(lambda x: program.call(x, inputs[1]).sum())(inputs[0])
+    stored, traced = (
+        jax.grad(lambda x, call=call: (call(x, inputs[1]) ** 2).sum())(inputs[0])
+        for call in (program.call, direct)
+    )
+    np.testing.assert_allclose(stored, traced, rtol=1e-5)
+
+    def with_an_integer_token(x):
+        return jaxcoll.recv(jaxcoll.send(jnp.int32(0), x, 0, ()), x, 0, ())[1]
+
+    build = jaxcoll.export(with_an_integer_token, mesh=mesh, in_specs=both, out_specs=both)
+    program = build(shapes[0])
+    with pytest.raises(TypeError, match="no gradient: send: an integer token"):
+        jax.grad(lambda x: program.call(x).sum())(inputs[0])
 
     def untracked(x, factor):
         return jaxcoll.all_gather(x * factor, "x", tiled=True)

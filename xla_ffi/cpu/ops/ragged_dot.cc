@@ -86,7 +86,7 @@ void multiply_rows(const RaggedDot& dot, std::vector<GroupRows> groups, const Te
   // A thread takes whole groups, the largest first. But a group that would keep the others waiting
   // is shared by all threads, and the GEMM cuts it by rows and columns.
   std::erase_if(groups, [](const GroupRows& rows) { return rows.count == 0; });
-  std::ranges::stable_sort(groups, std::greater{}, &GroupRows::count);
+  std::ranges::sort(groups, std::greater{}, &GroupRows::count);
   const auto cost = [](const GroupRows& rows) {
     return static_cast<double>(rows.count) + kWeightCost;
   };
