@@ -30,7 +30,7 @@ GLOO_TARGETS = {KIB: 60, MIB: 6, 16 * MIB: 3}
 MPI_CELL_TARGET, MPI_MEAN_TARGET = 0.9, 1.5
 
 
-def _take_a_core(rank: int) -> None:
+def take_a_core(rank: int) -> None:
     """Threads that start later inherit both settings."""
     # Otherwise two polling ranks sometimes share a core for a whole sample.
     cores = sorted(os.sched_getaffinity(0))
@@ -39,7 +39,7 @@ def _take_a_core(rank: int) -> None:
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _connect(port: str, rank: int) -> None:
+def connect(port: str, rank: int) -> None:
     # JAX has no setting for this, and gloo would listen on the address of the host's name.
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     address = f"127.0.0.1:{port}"
@@ -102,8 +102,8 @@ def main(session_json: str, folder: str, port: str, rank_text: str) -> None:
     session = session if rank == 0 else replace(session, log=None)
     if has_mpi4jax:
         session.note(f"mpi4jax: {mpi4jax.__version__}, on MPICH")
-    _take_a_core(rank)
-    _connect(port, rank)
+    take_a_core(rank)
+    connect(port, rank)
     with contextlib.ExitStack() as stack:
         servers = sorted(Path(folder).iterdir())
         clients = {path.name: stack.enter_context(mpi.Client(path, rank)) for path in servers}

@@ -29,6 +29,8 @@ from jaxcoll._src.memory.leftovers import drop_leftovers, leftovers
 from jaxcoll._src.memory.messages import recv, send
 from jaxcoll._src.memory.one_sided import barrier, fetch_add, get, put, signal, wait
 from jaxcoll._src.memory.tokens import create_token
+from jaxcoll._src.rewrite.explanation import explain
+from jaxcoll._src.rewrite.switch import disable, enable
 from jaxcoll._src.timing import Comparison, Timing, compare
 from jaxcoll._version import __version__
 
@@ -49,10 +51,13 @@ __all__ = [
     "compare",
     "create_token",
     "deserialize",
+    "disable",
     "dispatch",
     "dispatch_topk",
     "dot_general",
     "drop_leftovers",
+    "enable",
+    "explain",
     "export",
     "fetch_add",
     "fused_all_gather_matmul",

@@ -28,6 +28,7 @@ SUITES = {
     "allreduce": Suite("fused_matmul_all_reduce against matmul and psum"),
     "accuracy": Suite("the error of each 8-bit form"),
     "step": Suite("a forward and backward step on the fused bf16 ops"),
+    "unchanged": Suite("plain JAX programs with and without jaxcoll.enable()"),
     "signals": Suite("a put-and-signal round trip against two ppermutes"),
     "experts": Suite("dispatch and combine against a padded all_to_all"),
     "ragged": Suite("ragged_dot against lax, dense dots and reading the weights"),

@@ -37,12 +37,12 @@ def _peers(session: Session) -> dict[str, mpi.Library]:
     return libraries
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
-def _supervise(pair: list[subprocess.Popen], servers: list[subprocess.Popen]) -> None:
+def supervise(pair: list[subprocess.Popen], servers: list[subprocess.Popen]) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         statuses = [process.poll() for process in pair + servers]
@@ -68,10 +68,10 @@ def run(session: Session) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         servers = [stack.enter_context(lib.serve(folder / name)) for name, lib in libraries.items()]
-        arguments = [json.dumps(asdict(session)), str(folder), str(_free_port())]
+        arguments = [json.dumps(asdict(session)), str(folder), str(free_port())]
         command = [sys.executable, "-m", "bench.pair", *arguments]
         if has_mpi4jax:
             commands = [[*libraries["MPICH"].launcher(), *command, "mpi"]]
         else:
             commands = [[*command, rank] for rank in "01"]
-        _supervise([stack.enter_context(mpi.running(each)) for each in commands], servers)
+        supervise([stack.enter_context(mpi.running(each)) for each in commands], servers)

@@ -70,6 +70,19 @@ Request read_exchange(Reader& in) {
   return Exchange{send, recv};
 }
 
+Request read_exchange_parts(Reader& in) {
+  ExchangeParts parts{};
+  for (size_t rank = 0; rank < in.ranks; ++rank) {
+    const Array x = in.argument();
+    const Array out = in.result();
+    if (rank == 0) parts.bytes = x.bytes();
+    expect(x.bytes() == parts.bytes && out.bytes() == parts.bytes, "the parts differ in size");
+    parts.send.push_back(x.data);
+    parts.recv.push_back(out.data);
+  }
+  return parts;
+}
+
 Request read_permute(Reader& in) {
   const Array x = in.argument();
   const Array out = in.result();
@@ -240,6 +253,16 @@ Request read_matmul(Reader& in) {
   call.bias = next_if("bias");
   call.result_scale = next_if("result_scale");
   call.num_rows = next_if("num_rows");
+  if (const std::optional<Array> index = next_if("b_index")) {
+    std::span<const int64_t>& dims = matmul.b.values.dims;
+    expect((index->type == DType::kS32 || index->type == DType::kS64) && index->elements() == 1 &&
+               dims.size() == 3 && dims[0] > 0 && matmul.b.scale.data == nullptr &&
+               matmul.b.quantize_to == DType::kOpaque,
+           "b is not a stack with an index");
+    matmul.b_index = *index;
+    matmul.b_layers = dims[0];
+    dims = dims.subspan(1);
+  }
   expect(listed.empty(), "an operand is unknown, or out of order");
   matmul.transpose_b = named.integer("transpose_b") != 0;
   matmul.dimension = named.integer("dimension");
@@ -393,6 +416,7 @@ const std::array<Target, kTargetCount> kTargets{{
     {"jaxcoll_v1_send", read_send},
     {"jaxcoll_v1_recv", read_recv},
     {"jaxcoll_v1_check", read_check},
+    {"jaxcoll_v1_exchange_parts", read_exchange_parts},
 }};
 
 Request decode(const Target& target, const Frame& frame, std::span<const int64_t> params,

@@ -55,6 +55,13 @@ struct Exchange {
   Pieces recv;
 };
 
+// all_to_all as XLA spells it, with an array of `bytes` for each rank on either side.
+struct ExchangeParts {
+  std::vector<std::byte*> send;
+  std::vector<std::byte*> recv;
+  size_t bytes;
+};
+
 // ppermute and broadcast.
 struct Permute {
   const std::byte* in;
@@ -128,6 +135,10 @@ struct Matmul {
   size_t dimension;           // to scatter or gather
   Array out;
   DType partial_type = DType::kF32;  // or bf16: how partial sums travel
+  // If not null, `b` is the first of `b_layers` weights, and this s32 or s64 picks one. It is
+  // clamped, like the start of a dynamic slice. Only the compiler pass gives it, for the CPU.
+  Array b_index{};
+  int64_t b_layers = 1;
 
   size_t k() const { return a.values.dims.back(); }
   size_t n() const { return b.values.dims[transpose_b ? 0 : 1]; }
@@ -239,6 +250,6 @@ struct Check {
 
 using Request = std::variant<Exchange, Permute, Reduce, MoveRows, MatmulReduceScatter,
                              MatmulAllReduce, AllGatherMatmul, RaggedDot, Put, Get, FetchAdd,
-                             Signal, Wait, Barrier, Send, Recv, Check>;
+                             Signal, Wait, Barrier, Send, Recv, Check, ExchangeParts>;
 
 }  // namespace jaxcoll

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import jaxcoll
 from jaxcoll import _native
-from jaxcoll._src.cli import demo
+from jaxcoll._src.cli import demo, script
 from jaxcoll._src.core import settings
 from jaxcoll._src.cuda import backend as cuda
 from jaxcoll._src.export import container
@@ -50,10 +50,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     show.set_defaults(run=demo.run)
     info = commands.add_parser("info", help="print versions, back ends and limits")
     info.set_defaults(run=_info)
+    run = commands.add_parser("run", help="run a Python script after jaxcoll.enable()")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
+    # One list, since argparse would drop a `--` that follows an argument of its own.
+    run.add_argument("script", nargs=argparse.REMAINDER, help="its path, and then its arguments")
     command = parser.parse_args(arguments)
     try:
         settings.load()
     except ValueError as error:
         print(error, file=sys.stderr)
         return 2
+    if command.command == "run":
+        if problem := script.why_not_runnable(command.script, command.is_module):
+            run.error(problem)
+        script.run(command.script, command.is_module)
+        return 0
     return 0 if command.run() else 1

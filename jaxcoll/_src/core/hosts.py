@@ -76,6 +76,11 @@ def _host_identity() -> str:
     return f"{boot} {namespace} {os.geteuid()} {os.environ.get('JAXCOLL_HOST', '')}"
 
 
+def known_hosts() -> dict[int, int]:
+    """For each process, the first of its host. Empty in a single process."""
+    return dict(_hosts)
+
+
 def share_a_host(op: str, processes: Iterable[int]) -> bool:
     processes = set(processes)
     if len(processes) > 1 and not _hosts:

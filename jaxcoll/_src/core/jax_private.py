@@ -167,6 +167,30 @@ def intercept_storing(edit: Callable[[bytes], bytes]) -> None:
         setattr(owner, name, lambda *arguments, store=store: edit(store(*arguments)))
 
 
+@_needed_for("jaxcoll.enable")
+def once_there_are_devices(action: Callable[[], None]) -> None:
+    """At once if JAX has started its back ends. Else when it does: until then it can be set up."""
+    bridge = _private("xla_bridge")
+    if bridge.backends_are_initialized():
+        return action()
+    start, pending = bridge.backends, [action]
+
+    def start_and_act() -> Any:
+        backends = start()
+        while pending:
+            pending.pop()()
+        return backends
+
+    bridge.backends = start_and_act
+
+
+@_needed_for("jaxcoll.explain")
+def compiled_module(compiled: jax.stages.Compiled) -> tuple[bytes, str]:
+    """Its HloModuleProto, and its platform."""
+    executable: Any = compiled.runtime_executable()
+    return executable.hlo_modules()[0].as_serialized_hlo_module_proto(), executable.client.platform
+
+
 def run_eagerly(primitive: Primitive) -> None:
     find = _needed_for("ops outside jit")(lambda: _private("dispatch").apply_primitive)
     primitive.def_impl(lambda *operands, **params: find()(primitive, *operands, **params))

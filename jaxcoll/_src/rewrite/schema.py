@@ -28,6 +28,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "program_shape": (4, "ProgramShape"),
         "id": (5, "int64"),
         "root_id": (6, "int64"),
+        "is_fusion_computation": (7, "bool"),
     },
     "Instruction": {
         "name": (1, "string"),
@@ -36,19 +37,27 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "metadata": (7, "Metadata"),
         "literal": (8, "bytes"),
         "parameter_number": (9, "int64"),
+        "fusion_kind": (11, "string"),
         "tuple_index": (13, "int64"),
+        "dimensions": (14, ["int64"]),
+        "slice_dimensions": (17, ["Slice"]),
         "channel_id": (26, "int64"),
         "custom_call_target": (28, "string"),
+        "dot_dimension_numbers": (30, "DotDimensions"),
         "id": (35, "int64"),
         "operand_ids": (36, ["int64"]),
         "control_predecessor_ids": (37, ["int64"]),
         "called_computation_ids": (38, ["int64"]),
         "backend_config": (43, "bytes"),
         "replica_groups": (49, ["ReplicaGroup"]),
+        "source_target_pairs": (52, ["Pair"]),
         "custom_call_has_side_effect": (65, "bool"),
+        "frontend_attributes": (68, "bytes"),
+        "use_global_device_ids": (71, "bool"),
         "output_operand_aliasing": (74, ["OperandAlias"]),
         "custom_call_api_version": (77, "int32"),
         "collective_device_list": (87, "ListedGroups"),
+        "original_value": (88, "bytes"),
         "iota_collective_device_list": (92, "IotaGroups"),
         "mesh_axes_replica_group_list": (93, "MeshGroups"),
         "backend_config_payload": (99, "Payload"),
@@ -58,8 +67,18 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
         "dimensions": (3, ["int64"]),
         "tuple_shapes": (4, ["Shape"]),
         "layout": (5, "Layout"),
+        "is_dynamic_dimension": (6, ["bool"]),
     },
     "Layout": {"minor_to_major": (1, ["int64"]), "tail_padding": (16, "int64")},
+    "Literal": {"shape": (1, "Shape"), "s32s": (4, ["int32"])},
+    "Slice": {"start": (1, "int64")},
+    "Pair": {"source": (1, "int64"), "target": (2, "int64")},
+    "DotDimensions": {
+        "lhs_contracting": (1, ["int64"]),
+        "rhs_contracting": (2, ["int64"]),
+        "lhs_batch": (3, ["int64"]),
+        "rhs_batch": (4, ["int64"]),
+    },
     "ProgramShape": {
         "parameters": (1, ["Shape"]),
         "result": (2, "Shape"),
@@ -69,7 +88,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Alias": {"output_shape_index": (1, ["int64"]), "parameter_number": (2, "int64")},
     "OperandAlias": {"output_shape_index": (1, ["int64"]), "operand_index": (2, "int64")},
     "Payload": {"value": (1, "bytes"), "id": (2, "int64")},
-    "Metadata": {"stack_frame_id": (15, "int32")},
+    "Metadata": {"op_name": (2, "bytes"), "stack_frame_id": (15, "int32")},
     "StackFrameIndex": {
         "file_names": (1, ["bytes"]),
         "file_locations": (3, ["FileLocation"]),
@@ -138,6 +157,8 @@ Computation: Any = _CLASSES["Computation"]
 Instruction: Any = _CLASSES["Instruction"]
 Shape: Any = _CLASSES["Shape"]
 Executable: Any = _CLASSES["Executable"]
+Literal: Any = _CLASSES["Literal"]
+ProgramShape: Any = _CLASSES["ProgramShape"]
 
 # Values of XLA's enums.
 S32, TUPLE, TOKEN = 4, 13, 17

@@ -24,6 +24,14 @@ bool has_infinity(const Array& scale) {
   return found != 0;
 }
 
+// From the start of a stack of weights to the one that is meant.
+size_t offset_of_weight(const Matmul& matmul) {
+  const Array& index = matmul.b_index;
+  if (index.data == nullptr) return 0;
+  const int64_t layer = index.type == DType::kS64 ? *index.as<int64_t>() : *index.as<int32_t>();
+  return std::clamp<int64_t>(layer, 0, matmul.b_layers - 1) * matmul.b.values.bytes();
+}
+
 }  // namespace
 
 ReadyOperand::ReadyOperand(const ScaledArray& given, size_t k_dimension, size_t rows,
@@ -59,7 +67,8 @@ Product::Product(const Matmul& matmul, size_t rows, Share share)
   gemm_.n = static_cast<int64_t>(matmul.n());
   gemm_.k = matmul.b.values.dims[matmul.transpose_b ? 1 : 0];
   gemm_.a.type = a_->values.type;
-  gemm_.b = {b_->values.data, b_->values.type, b_scales_.over(b_->scale.as<float>())};
+  gemm_.b = {b_->values.data + offset_of_weight(matmul), b_->values.type,
+             b_scales_.over(b_->scale.as<float>())};
   gemm_.b.scale.has_infinity = has_infinity(b_->scale);
   gemm_.transpose_b = matmul.transpose_b;
   // With the columns scattered, this rank adds its slice of the bias.

@@ -1,0 +1,68 @@
+"""Gives one of XLA's collectives its table of groups and ranks, if the handlers can serve it."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jaxcoll import _native
+from jaxcoll._src.core import hosts
+from jaxcoll._src.core.groups import Placement
+from jaxcoll._src.rewrite import hlo
+from jaxcoll._src.rewrite.graph import LeftAlone, Node
+
+
+def processes_of(devices: Sequence[int]) -> list[int]:
+    owners = {device.id: device.process_index for device in jax.devices("cpu")}
+    return [owners[id] for id in devices]
+
+
+def devices_on_this_host(devices: Sequence[int]) -> int:
+    """How many of them share its cores."""
+    host_of = hosts.known_hosts().get
+    return sum(host_of(owner) == host_of(jax.process_index()) for owner in processes_of(devices))
+
+
+def place(collective: Node) -> Placement:
+    return _placement(collective, _groups(collective))
+
+
+def place_pairs(permute: Node) -> tuple[Placement, list[int]]:
+    """Also each rank's source, or -1. Devices that no chain of pairs links need not meet."""
+    everyone = list(range(len(permute.home.program.devices)))
+    source_of = {pair.target: pair.source for pair in permute.proto.source_target_pairs}
+    linked = {member: {member} for member in everyone}
+    for target, source in source_of.items():
+        joined = linked[target] | linked[source]
+        linked.update(dict.fromkeys(joined, joined))
+
+    def sources(group: Sequence[int]) -> tuple[int, ...]:
+        return tuple(group.index(source_of[m]) if m in source_of else -1 for m in group)
+
+    groups = [sorted(group) for member, group in linked.items() if member == min(group)]
+    if len(set(map(sources, groups))) > 1:  # a call has one list of sources for all its groups
+        groups = [everyone]
+    return _placement(permute, groups), list(sources(groups[0]))
+
+
+def _groups(collective: Node) -> list[list[int]]:
+    everyone = list(range(len(collective.home.program.devices)))
+    if collective.opcode == "all-to-all" or collective.proto.use_global_device_ids:
+        return hlo.groups_of(collective.proto) or [everyone]
+    return [everyone]  # its groups are of replicas, each with all partitions
+
+
+def _placement(collective: Node, groups: list[list[int]]) -> Placement:
+    program = collective.home.program
+    partitions = program.module.device_assignment.computation_devices
+    if not collective.proto.HasField("channel_id") or len(partitions) != len(program.devices):
+        raise LeftAlone("it is between replicas, not between the devices of a mesh")
+    places = sorted((m, index, rank) for index, g in enumerate(groups) for rank, m in enumerate(g))
+    if not places or [member for member, _, _ in places] != list(range(len(program.devices))):
+        raise LeftAlone("its groups do not have each device once")
+    if (largest := max(map(len, groups))) > _native.MAX_RANKS:
+        raise LeftAlone(f"a group of {largest} ranks is over the limit of {_native.MAX_RANKS}")
+    owners = processes_of(program.devices)
+    if not all(hosts.share_a_host("enable", [owners[m] for m in group]) for group in groups):
+        raise LeftAlone("a group spans hosts, which share no memory")
+    _, group_of, rank_of = zip(*places, strict=True)
+    return Placement(tuple(program.devices), group_of, rank_of)

@@ -1,0 +1,153 @@
+"""Finds what may overwrite a value, so that a rewritten instruction can still read it.
+
+XLA updates donated arguments, the state of loops and slices of arrays in place. It has made that
+safe for the reads that it knows of, and does not look again after the pass.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from jaxcoll._src.rewrite import arrays, loops, schema
+from jaxcoll._src.rewrite.graph import Computation, Node
+
+Path = tuple[int, ...]  # into nested tuples
+Value = tuple[Node, Path]
+
+# What is not seen from outside: they may write to any operand, and return any.
+_OPAQUE = {"while", "conditional", "call", "async-start", "opt-barrier", "add-dependency", "domain"}
+IN_PLACE = {"dynamic-update-slice", "scatter", "set-dimension-size", "ragged-all-to-all"}
+
+
+def can_read(node: Node, reader: Node) -> bool:
+    """Whether what replaces `reader` can have `node` as an operand, after `keep_for`."""
+    if any(_origin((operand, ())) == _origin((node, ())) for operand in reader.operands):
+        return True
+    writers = _writers(node)
+    if node.home.program.spans_processes and any(w.position < reader.position for w in writers):
+        return False  # moving it back could reorder collectives, and only in this process
+    return not writers or not reader.comes_after(writers)
+
+
+def keep_for(node: Node, reader: Node) -> None:
+    """Holds back whatever overwrites `node` until `reader` has run."""
+    for writer in _writers(node) - {reader}:
+        if not reader.comes_after({writer}):
+            writer.after.append(reader)
+
+
+def has_own_buffer(node: Node) -> bool:
+    """Whether the value may be written at any time before it is used."""
+    home, value = node.home, (node, ())
+    outputs = {path for view, path in _views(value) if view is home.root}
+    if home.is_entry:
+        outputs &= {tuple(alias.output_shape_index) for alias in _donations(home)}
+    return not outputs and not any(_overwriters(value))
+
+
+def updates_in_place(node: Node) -> bool:
+    if node.opcode == "fusion" and not IN_PLACE.isdisjoint(node.called_opcodes()):
+        return True
+    return node.opcode in IN_PLACE or bool(node.proto.output_operand_aliasing)
+
+
+def _writers(node: Node) -> set[Node]:
+    home = node.home
+    earlier = _with_earlier([_origin((node, ()))])
+    parameters = [value for value in earlier if value[0].opcode == "parameter"]
+    if parameters and not home.is_entry and not loops.is_body(home):
+        earlier.update(_leaves(home.parameters, _bytes((node, ()))))  # one array may come twice
+    found = {writer for value in earlier for writer in _overwriters(value)}
+    outputs = [_origin(output) for value in parameters for output in _outputs_in(home, value)]
+    found.update(writer for writer, _ in _with_earlier(outputs) - earlier)
+    return {w for w in found - {maker for maker, _ in earlier} if w.opcode != "parameter"}
+
+
+def _donations(entry: Computation) -> Iterable[schema.Shape]:
+    return entry.program.module.input_output_alias.entries
+
+
+def _outputs_in(home: Computation, parameter: Value) -> list[Value]:
+    """The results of the computation that may take the parameter's buffer."""
+    if home.is_entry:
+        number = parameter[0].proto.parameter_number
+        given = (alias for alias in _donations(home) if alias.parameter_number == number)
+        return [(home.root, tuple(alias.output_shape_index)) for alias in given]
+    if loops.is_body(home):
+        return [(home.root, parameter[1])]
+    return list(_leaves([home.root], _bytes(parameter)))
+
+
+def _passes_through(node: Node, path: Path) -> bool:
+    return node.opcode == "while" and bool(path) and loops.is_invariant(node, path[0])
+
+
+def _origin(value: Value) -> Value:
+    """Where the value is made, before it is reshaped, packed into tuples and taken out again."""
+    node, path = value
+    while True:
+        if node.opcode == "get-tuple-element":
+            node, path = node.operands[0], (node.proto.tuple_index, *path)
+        elif node.opcode == "tuple" and path:
+            node, path = node.operands[path[0]], path[1:]
+        elif node.opcode == "bitcast" or _passes_through(node, path):
+            node = node.operands[0]
+        else:
+            return node, path
+
+
+def _views(value: Value) -> set[Value]:
+    """All that have this origin."""
+    found, pending = set(), [value]
+    while pending:
+        found.add(value := pending.pop())
+        node, path = value
+        for user in set(node.users):
+            if user.opcode == "get-tuple-element" and path[:1] == (user.proto.tuple_index,):
+                pending.append((user, path[1:]))
+            elif user.opcode == "tuple":
+                pending += [(user, (i, *path)) for i, x in enumerate(user.operands) if x is node]
+            elif user.opcode == "bitcast" or _passes_through(user, path):
+                pending.append((user, path))
+    return found
+
+
+def _overwriters(value: Value) -> Iterator[Node]:
+    for node, path in _views(value):
+        for user in node.users:
+            if user.opcode in _OPAQUE:
+                if not _passes_through(user, path):
+                    yield user
+            elif updates_in_place(user) and any(_leaves([user], _bytes(value))):
+                yield user
+
+
+def _with_earlier(values: Iterable[Value]) -> set[Value]:
+    """The values, and those that may have had their buffers before."""
+    found: set[Value] = set()
+    pending = list(values)
+    while pending:
+        if (value := pending.pop()) in found:
+            continue
+        found.add(value)
+        node, path = value
+        if node.opcode == "while":
+            pending.append(_origin((node.operands[0], path)))
+        elif node.opcode in _OPAQUE or updates_in_place(node):
+            pending += map(_origin, _leaves(node.operands, _bytes(value)))
+    return found
+
+
+def _bytes(value: Value) -> int:
+    shape = value[0].proto.shape
+    for index in value[1]:
+        shape = shape.tuple_shapes[index]
+    return arrays.bytes_of(shape)
+
+
+def _leaves(nodes: Iterable[Node], size: int) -> Iterator[Value]:
+    """The arrays of `size` bytes among the nodes' results."""
+    pending: list[tuple[Node, Path, schema.Shape]] = [(n, (), n.proto.shape) for n in nodes]
+    for node, path, shape in pending:
+        if shape.element_type == schema.TUPLE:
+            pending += [(node, (*path, i), part) for i, part in enumerate(shape.tuple_shapes)]
+        elif arrays.bytes_of(shape) == size:
+            yield node, path
