@@ -123,7 +123,10 @@ class _Editor:
             for index in donation.output_shape_index:
                 shape = result.shape.tuple_shapes[index]
                 result = self._add(entry, "get-tuple-element", shape, result, tuple_index=index)
-            pairs += [parameters[donation.parameter_number], result]
+            parameter = parameters[donation.parameter_number]
+            if result.shape != parameter.shape:  # XLA also pairs arrays that only agree in size
+                result = self._add(entry, "bitcast", parameter.shape, result)
+            pairs += [parameter, result]
         tie = self._custom_call(entry, "jaxcoll_tie", config, *pairs)
         shapes = [parameter.shape for parameter in pairs[::2]]
         tie.shape.CopyFrom(schema.Shape(element_type=schema.TUPLE, tuple_shapes=shapes))
