@@ -137,6 +137,38 @@ def test_a_checkpoint_neither_sends_nor_receives_again():
     assert (text.count("@jaxcoll_v1_send"), text.count("@jaxcoll_v1_recv")) == (2, 2)
 
 
+def test_checkpoints_without_results_keep_their_backward_messages():
+    def loss(x):
+        def first():
+            token = jaxcoll.send(jaxcoll.create_token(), x, 1, "x", tag=1)
+            jax.checkpoint(lambda x: [jaxcoll.send(token, x * x, 1, "x")][:0])(x)
+            return x
+
+        def second():
+            token, y = jaxcoll.recv(jaxcoll.create_token(), x, 0, "x")
+            jax.checkpoint(lambda token: jaxcoll.recv(token, x, 0, "x", tag=1)[:0])(token)
+            return y
+
+        return lax.cond(lax.axis_index("x") == 0, first, second)
+
+    assert gradient(loss, 2, 3 * distinct(2)).tolist() == [7, 0]
+
+
+def test_a_cond_whose_token_is_dropped_stays_in_its_scan():
+    def loss(x):
+        token, peer = jaxcoll.create_token(), 1 - lax.axis_index("x")
+
+        def double(y, _):
+            lax.cond(peer >= 0, lambda: jaxcoll.send(token, 1.0, peer, "x"), lambda: token)
+            return 2 * y, None
+
+        y = lax.scan(double, x, length=2)[0]
+        later, first = jaxcoll.recv(jaxcoll.create_token(y), x, peer, "x")
+        return y * (first + jaxcoll.recv(later, x, peer, "x")[1])
+
+    assert gradient(loss, 2, distinct(2)).tolist() == [8, 8]
+
+
 def test_a_recv_whose_operands_never_change_stays_in_its_scan():
     def loss(w):
         peer = 1 - lax.axis_index("x")

@@ -312,6 +312,41 @@ def keep_in_loops(primitive: Primitive, unless: Callable[[], bool]) -> None:
     _private("interpreters.partial_eval").custom_partial_eval_rules[primitive] = rule
 
 
+@_needed_for("send and recv")
+def keep_unused_bodies(of_ops: type[Effect], of_tangents: type[Effect]) -> None:
+    """Partial evaluation loses a `cond` or a `checkpoint` whose results are unused, effects or not.
+
+    Bodies without these effects are left to JAX's own rules.
+    """
+    pe = _private("interpreters.partial_eval")
+    rules = pe.custom_partial_eval_rules
+    cond_p = _private("lax.control_flow.conditionals").cond_p
+    remat_p = _private("ad_checkpoint").remat_p
+
+    def has(effect: type[Effect], *bodies: Any) -> bool:
+        return any(isinstance(e, effect) for body in bodies for e in body.effects)
+
+    def cond(usual: Any, trace: Any, index: Any, *tracers: Any, **params: Any) -> Any:
+        # With an unknown index, JAX keeps the whole cond.
+        index = trace.instantiate_const(index) if has(of_ops, *params["branches"]) else index
+        return usual(trace, index, *tracers, **params)
+
+    def remat(usual: Any, trace: Any, *tracers: Any, jaxpr: Any, **params: Any) -> Any:
+        unknown = [v for v, x in zip(jaxpr.invars, tracers, strict=True) if not x.is_known()]
+        if not (unknown and has(of_tangents, jaxpr)):
+            return usual(trace, *tracers, jaxpr=jaxpr, **params)
+        # One more result is the only way to get hold of the equation.
+        info = jaxpr.debug_info.with_unknown_names()
+        longer = jaxpr.replace(outvars=[*jaxpr.outvars, unknown[0]], debug_info=info)
+        *results, extra = usual(trace, *tracers, jaxpr=longer, **params)
+        trace.effect_handles.append(pe.EffectHandle(extra.recipe.in_tracers, extra.recipe))
+        return results
+
+    for primitive, rule in (cond_p, cond), (remat_p, remat):
+        if primitive in rules:
+            rules[primitive] = functools.partial(rule, rules[primitive])
+
+
 @_needed_for("jobs of several processes")
 def key_value_store() -> Any:
     return _private("distributed").global_state.client

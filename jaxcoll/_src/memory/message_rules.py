@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, mlir
 
 from jaxcoll._src.core import groups, jax_private, lowering, tracing
@@ -250,6 +250,11 @@ def _recv_linear_abstract(*operands: ShapedArray, group: Group, contents: Conten
     return _recv_abstract(*operands, group=group, contents=contents, role=Role.PLAIN)
 
 
+@dataclass(frozen=True)
+class _Backward(Effect):
+    """Keeps a linear primitive whose results are unused, so that no peer waits in vain."""
+
+
 def _register(primitive: Primitive, abstract: Any, native: Any, jvp: Any) -> None:
     primitive.def_effectful_abstract_eval(abstract)
     lowering.register(primitive, native, None)
@@ -262,8 +267,11 @@ def _register(primitive: Primitive, abstract: Any, native: Any, jvp: Any) -> Non
 def _register_linear(
     primitive: Primitive, abstract: Any, forward_mode: Any, transpose: Any
 ) -> None:
-    # The effect keeps it when nothing uses its results, so that no peer waits in vain.
-    primitive.def_effectful_abstract_eval(abstract)
+    def with_effect(*operands: ShapedArray, **params: Any) -> Any:
+        jax_private.allow_effect(_Backward)
+        return abstract(*operands, **params)[0], {_Backward()}
+
+    primitive.def_effectful_abstract_eval(with_effect)
     mlir.register_lowering(primitive, mlir.lower_fun(forward_mode, primitive.multiple_results))
     jax_private.run_eagerly(primitive)
     lowering.refuse_transformations(primitive)
@@ -278,3 +286,6 @@ recv_p, _recv_linear_p = Primitive("jaxcoll_recv"), Primitive("jaxcoll_recv_line
 recv_p.multiple_results = _recv_linear_p.multiple_results = True
 _register(recv_p, _recv_abstract, _recv_native, _recv_jvp)
 _register_linear(_recv_linear_p, _recv_linear_abstract, _recv_forward_mode, _recv_transpose)
+
+with contextlib.suppress(jax_private.UnsupportedJaxError):
+    jax_private.keep_unused_bodies(lowering.SharedMemoryEffect, _Backward)
