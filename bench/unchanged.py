@@ -24,7 +24,7 @@ from bench.session import Session, speedup
 
 NEVER_UNDER, MOST_COMPILE_TIME = 0.95, 1.15
 
-# Given any option, JAX compiles a lowered program anew each time. This one is XLA's default.
+# Given any option, a lowered program does not keep its executable. This one is XLA's default.
 _AFRESH = {"xla_embed_ir_in_executable": False}
 
 
@@ -52,6 +52,7 @@ def normal(shape: Sequence[int], dtype: Any, sharding: Any, scale: float = 1.0) 
 def _compile(case: Case, session: Session) -> tuple[jax.stages.Compiled, float]:
     seconds = []
     for _ in range(session.pick(case.compilations, quick=1, check=1)):
+        jax.clear_caches()
         start = time.perf_counter()
         compiled = case.lowered.compile(_AFRESH)
         seconds.append(time.perf_counter() - start)

@@ -262,7 +262,7 @@ def _lowered(program):
 
 
 def _outcome(program, lowered):
-    # With options, a lowered program is compiled anew each time.
+    # Given options, a lowered program does not keep its executable.
     compiled = lowered.compile({"xla_backend_optimization_level": 0})
     results = compiled(*program.arguments())
     return compiled, [np.asarray(shard.data) for y in results for shard in y.addressable_shards]
