@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxcoll._src.collectives import reduce
 from jaxcoll._src.core import hooks, hosts, settings, tracing
 from jaxcoll._src.export import bodies, container
+from jaxcoll._src.memory import tokens
 from jaxcoll._src.memory.buffers import SymmetricBuffer
 
 _Spec = list[list[str]]  # a PartitionSpec as JSON holds it: the axes of each dimension
@@ -59,6 +60,8 @@ class Program:
     def __init__(self, description: _Description, modules: Sequence[Exported], mesh: Mesh) -> None:
         self._description, self._modules, self._mesh = description, modules, mesh
         self._in_tree, self._out_tree = _trees(modules[0])
+        code = modules[0].mlir_module_serialized
+        self._has_messages = b"jaxcoll_v1_send" in code or b"jaxcoll_v1_recv" in code
         hooks.install_pass()
         hooks.start_gpus()
         run = jax.custom_vjp(self._forward)
@@ -70,6 +73,9 @@ class Program:
         leaves, tree = jax.tree.flatten(arrays)
         if tree != self._in_tree:
             raise TypeError(f"Program.call: the arguments are {tree}, but must be {self._in_tree}")
+        if self._has_messages:
+            stored = self._modules[0].in_avals[len(leaves) :]  # after a witness for each
+            leaves = list(map(tokens.as_stored, leaves, stored))
         return self._out_tree.unflatten(self._run(leaves))
 
     def serialize(self) -> bytes:

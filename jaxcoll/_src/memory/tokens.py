@@ -37,6 +37,13 @@ def check(op: str, token: Any) -> None:
         raise TypeError(f"{op}: token must come from create_token, send or recv: {token!r}")
 
 
+def as_stored(x: Any, stored: ShapedArray) -> Any:
+    """An argument of a stored program, which may be from when `create_token` gave an int32."""
+    is_token = isinstance(x, jax.Array) and x.weak_type and x.shape == stored.shape == ()
+    is_token = is_token and (isinstance(x, jax.core.Tracer) or x == 0)
+    return x.astype(np.int32) if is_token and stored.dtype == np.int32 else x
+
+
 def _zero_after(x: jax.Array, dtype: Any) -> jax.Array:
     """A zero that XLA cannot compute before `x`. It removes optimization barriers too early."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
