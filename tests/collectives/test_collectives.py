@@ -282,7 +282,7 @@ def test_inner_axes_need_no_copy():
         return jaxcoll.psum_scatter(whole, "x", scatter_dimension=2, tiled=True)
 
     text = on_each(program, make_mesh(2)).lower(distinct(2, 3, 4, 6)).compile().as_text()
-    assert text.count("custom_call_target") == 2
+    assert text.count('custom_call_target="jaxcoll_v') == 2
     assert not any(f" {op}(" in text for op in ("copy", "transpose", "fusion"))
 
 

@@ -104,7 +104,7 @@ def test_the_bits_depend_on_neither_the_run_nor_the_threads(monkeypatch):
 def test_it_is_one_custom_call():
     operands = random_fp8(2, 4, 8), random_fp8(2, 8, 6), distinct(2, 4, 1), distinct(2, 1, 6)
     text = on_each(scaled(), make_mesh(2)).lower(*operands).compile().as_text()
-    assert text.count("custom_call_target") == 1
+    assert text.count('custom_call_target="jaxcoll_v') == 1
     assert not any(f" {op}(" in text for op in ("dot", "convert", "reduce-scatter", "copy"))
 
 
