@@ -1,5 +1,6 @@
 """Cases that look inside the stand-ins, or make them misbehave. They need three devices or one."""
 
+import contextlib
 import logging
 import time
 from unittest import mock
@@ -69,15 +70,20 @@ def gemms_of_three_ranks():
         assert steps == wanted, (op, many, steps)
 
 
-def _is_right(action, **values):
+def _run_with(action, timeout=60, **values):
     try:
-        with knobs(**values), settings(timeout=1):
+        with knobs(**values), settings(timeout=timeout):
             action()
-    except (AssertionError, jax.errors.JaxRuntimeError):
-        return False
     finally:
         emulate.library.fake_forget_side_work()
-    return True
+
+
+def _goes_wrong(action, **values):
+    with pytest.raises((AssertionError, jax.errors.JaxRuntimeError)):
+        _run_with(action, timeout=1, **values)
+    # Work that ran after its launch had ended may have left a fault, which the next one reports.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        _run_with(action, graphs=0)
 
 
 def missing_dependencies():
@@ -97,10 +103,11 @@ def missing_dependencies():
     for action, forks, joins in (scatter, [0, 1], [2]), (gather, [0], [1, 3]):
         for wait in forks + joins:
             order = {"graphs": 0, "side_first": wait in forks}
-            assert _is_right(action, **order)
-            assert not _is_right(action, dropped_wait=wait, **order), wait
-    assert not _is_right(scatter, graphs=1, dropped_wait=2)
-    assert all(_is_right(scatter, graphs=1, side_first=first) for first in (0, 1))
+            _run_with(action, **order)
+            _goes_wrong(action, dropped_wait=wait, **order)
+    _goes_wrong(scatter, graphs=1, dropped_wait=2)
+    for first in 0, 1:
+        _run_with(scatter, graphs=1, side_first=first)
 
 
 def replayed_graphs():
