@@ -31,14 +31,20 @@ def test_both_ranks_may_send_first(size):
 @pytest.mark.parametrize(
     "x",
     [
-        {"a": distinct(2, 3, dtype=jnp.bfloat16), "b": (distinct(2, 0), distinct(2, dtype="i4"))},
+        {"a": distinct(2, 3, dtype=jnp.bfloat16), "b": (distinct(2, dtype="i4"),)},
         (distinct(2), -distinct(2)),
         {'é"}, devices = array<i64: 7>, site = "{\\': distinct(2)},
         {"nothing": None},
     ],
 )
 def test_a_pytree_is_one_message(x):
-    received, _ = run(lambda x, y: (swap(x), y), make_mesh(2), x, distinct(2))
+    def program(x, y):
+        # Made here, since JAX 0.11.2 crashes on an empty argument of shard_map.
+        empty, received = swap((y[None][:0], x))
+        assert empty.shape == (0,)
+        return received, y
+
+    received, _ = run(program, make_mesh(2), x, distinct(2))
     jax.tree.map(lambda got, sent: assert_same_bits(got, sent[::-1]), received, x)
 
 

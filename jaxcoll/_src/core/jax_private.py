@@ -146,13 +146,26 @@ def intercept_compiling_for_cpu(
         backend, devices, options, callbacks = (given[name] for name in names)
         if backend.platform != "cpu":
             return compile(**given)
-        callbacks = [wrap_callback(c) if callable(c) else c for c in callbacks]
         return replace(
-            compile(**{**given, "host_callbacks": callbacks}),
+            compile(**given),
             lambda stored: backend.deserialize_executable(stored, devices, options, callbacks),
         )
 
+    # From JAX 0.11 on, a program with callbacks can also come from the persistent cache.
+    obtain = compiler.compile_or_get_cached
+    obtaining = inspect.signature(obtain)
+    obtaining.bind_partial(backend=None, host_callbacks=None)
+
+    @functools.wraps(obtain)
+    def with_wrapped_callbacks(*arguments: Any, **keywords: Any) -> Any:
+        given = obtaining.bind(*arguments, **keywords).arguments
+        if given["backend"].platform == "cpu":
+            callbacks = given["host_callbacks"]
+            given["host_callbacks"] = [wrap_callback(c) if callable(c) else c for c in callbacks]
+        return obtain(**given)
+
     compiler.backend_compile_and_load = intercepted
+    compiler.compile_or_get_cached = with_wrapped_callbacks
 
 
 @_needed_for("the compiler pass")
