@@ -283,6 +283,7 @@ def test_inner_axes_need_no_copy():
 
     text = on_each(program, make_mesh(2)).lower(distinct(2, 3, 4, 6)).compile().as_text()
     assert text.count('custom_call_target="jaxcoll_v') == 2
+    text = text.replace("s32[] copy(", "")  # the word that orders the two ends of the program
     assert not any(f" {op}(" in text for op in ("copy", "transpose", "fusion"))
 
 

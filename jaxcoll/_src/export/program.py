@@ -60,8 +60,8 @@ class Program:
     def __init__(self, description: _Description, modules: Sequence[Exported], mesh: Mesh) -> None:
         self._description, self._modules, self._mesh = description, modules, mesh
         self._in_tree, self._out_tree = _trees(modules[0])
-        code = modules[0].mlir_module_serialized
-        self._has_messages = b"jaxcoll_v1_send" in code or b"jaxcoll_v1_recv" in code
+        code = modules[0].mlir_module()
+        self._has_messages = "jaxcoll_v1_send" in code or "jaxcoll_v1_recv" in code
         hooks.install_pass()
         hooks.start_gpus()
         run = jax.custom_vjp(self._forward)
