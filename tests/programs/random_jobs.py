@@ -52,7 +52,8 @@ def beside_lax(ops, x, log):
     return ops.all_gather(lax.pmax(x, "x") + x, "x")
 
 
-BODIES = total, total, look_alikes, loop, beside_lax
+# From JAX 0.12 on, XLA's own collectives hang if the processes' executables differ in any way.
+BODIES = total, total, look_alikes, loop, beside_lax if jax.__version_info__ < (0, 12) else total
 
 
 class Function(NamedTuple):
@@ -84,10 +85,11 @@ def per_device(ops, function):
         if function.logs:
             jax.debug.callback(lambda _: None, y)
 
-    def step(x, is_faulty):
+    # Whether a rank is faulty. With lax none is, and it is the rank's constant, as data.
+    def step(x, flags):
         if function.can_fail:
-            x = pass_on(ops, x, is_faulty[0], function.can_fail)
-        return function.body(ops, x + function.constant, log)
+            x = pass_on(ops, x, flags[0], function.can_fail)
+        return function.body(ops, x + (flags[0] if ops is lax else function.constant), log)
 
     return step
 
@@ -217,8 +219,9 @@ class Process:
         jax.block_until_ready([result for _, _, result in launches])
 
         for index, (function, x, result) in enumerate(launches):
-            plain = function._replace(logs=False, can_fail=function.can_fail and "op")
-            expected = self.with_lax(plain)(x, self.no_faults)
+            plain = Function(function.body, function.can_fail and "op", 0)
+            constants = spread(np.full(self.mesh.size, bool(function.constant)), self.mesh)
+            expected = self.with_lax(plain)(x, constants)
             pairs = zip(result.addressable_shards, expected.addressable_shards, strict=True)
             for ours, theirs in pairs:
                 is_equal = np.array_equal(ours.data, theirs.data)
