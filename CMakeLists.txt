@@ -27,13 +27,13 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(xla_ffi/kernels)
 
-file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/cpu/runtime/*.cc xla_ffi/cpu/ops/*.cc)
+file(GLOB core_sources CONFIGURE_DEPENDS xla_ffi/cpu/*/*.cc)
 add_library(jaxcoll_core STATIC ${core_sources})
 set_target_properties(jaxcoll_core jaxcoll_kernels PROPERTIES UNITY_BUILD ${JAXCOLL_UNITY}
                                                               UNITY_BUILD_BATCH_SIZE 13)
 # GCC takes the files of a unity build for headers.
 target_compile_options(jaxcoll_core PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-target_link_libraries(jaxcoll_core PUBLIC jaxcoll_kernels Threads::Threads)
+target_link_libraries(jaxcoll_core PUBLIC jaxcoll_kernels Threads::Threads ${CMAKE_DL_LIBS})
 
 if(JAXCOLL_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module

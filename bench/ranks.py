@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 AXIS = "x"
@@ -38,6 +39,12 @@ def bind(function: Callable[..., Any], mesh: Mesh, *operands: Any) -> partial:
     """A call of the compiled `function` on each rank's part of each operand."""
     mapped = jax.shard_map(function, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT, check_vma=False)
     return partial(jax.jit(mapped), *(distribute(parts, mesh) for parts in operands))
+
+
+def to_numpy(tree: Any) -> Any:
+    """Whole arrays, in every process."""
+    gather = partial(multihost_utils.process_allgather, tiled=True)
+    return jax.tree.map(lambda x: np.asarray(x) if x.is_fully_addressable else gather(x), tree)
 
 
 def check_parts(name: str, y: jax.Array, parts: Any, tolerance: float = 0.0) -> None:

@@ -20,7 +20,7 @@ def _train(loss: Loss, params: Any, x: Any, y: Any, steps: int) -> tuple[list[fl
 
     losses = []
     for _ in range(steps):
-        value, params = jax.device_get(step(params))
+        value, params = ranks.to_numpy(step(params))
         losses.append(float(value))
     return losses, params
 

@@ -42,7 +42,7 @@ def run(devices: int = 4, rows: int = 16, columns: int = 64, steps: int = 50) ->
         specs = (buf.spec, ranks.SPLIT)
         simulate = partial(lax.fori_loop, 0, steps, step)
         program = jax.jit(jax.shard_map(simulate, mesh=mesh, in_specs=(specs,), out_specs=specs))
-        _, got = program((buf, grid))
+        got = ranks.to_numpy(program((buf, grid))[1])
     wanted = lax.fori_loop(0, steps, lambda _, g: diffuse(g[-1:], g, g[:1]), grid)
     ranks.check("the grid", got, wanted, 1e-5)
     return f"{steps} steps of diffusion on {devices} strips"

@@ -18,7 +18,7 @@ TIMEOUT = 240
 
 def environment(**settings):
     path = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
-    fixed = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
+    fixed = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path, "UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
     return os.environ | fixed | settings
 
 

@@ -12,13 +12,15 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 
+def devices():
+    return np.array(jax.devices())
+
+
 def make_mesh(*sizes, seed=None, axis_types=None):
     """Axes x, y and z. With a seed, of devices in a random order."""
-    devices = np.array(jax.devices())
-    if seed is not None:
-        devices = np.random.default_rng(seed).permutation(devices)
+    order = devices() if seed is None else np.random.default_rng(seed).permutation(devices())
     names = ("x", "y", "z")[: len(sizes)]
-    return Mesh(devices[: math.prod(sizes)].reshape(sizes), names, axis_types=axis_types)
+    return Mesh(order[: math.prod(sizes)].reshape(sizes), names, axis_types=axis_types)
 
 
 def on_each(function, mesh, *, jit=True, check_vma=True):

@@ -13,7 +13,8 @@ ROOT = Path(__file__).parent.parent
 INCLUDES = {
     "kernels": set(),
     "protocol": {"kernels"},
-    "cpu/runtime": {"protocol", "kernels"},
+    "cpu/network": {"protocol"},
+    "cpu/runtime": {"cpu/network", "protocol", "kernels"},
     "cpu/ops": {"cpu/runtime", "protocol", "kernels"},
     "cuda": {"protocol", "kernels"},
     "handlers": {"cpu/ops", "cpu/runtime", "cuda", "protocol", "kernels", "xla"},

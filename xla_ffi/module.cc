@@ -13,9 +13,11 @@
 #include "cpu/runtime/callbacks.h"
 #include "cpu/runtime/engine.h"
 #include "cpu/runtime/mail.h"
+#include "cpu/runtime/network.h"
 #include "cpu/runtime/notices.h"
 #include "handlers/capsules.h"
 #include "kernels/paths.h"
+#include "protocol/messages.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -65,11 +67,37 @@ void bind_processes(nb::module_& module) {
       },
       "process"_a, "pid"_a, "fd"_a, "nonce"_a, "endpoints"_a);
   module.def(
-      "how_ended", [](int process) { return World::get().process(process).how_ended(); },
+      "how_ended",
+      [](int process) {
+        const FarProcess* far = Network::process(process);
+        return far != nullptr ? far->how_ended() : World::get().process(process).how_ended();
+      },
       "process"_a);
   module.def("is_forked", World::is_forked);
   module.def("begin_exit", begin_exit);
   module.def("end_exit", end_exit, Unlocked(), "last_words"_a);
+}
+
+void bind_network(nb::module_& module) {
+  module.def(
+      "open_port",
+      [](int processes) {
+        const std::string& address = Network::open(processes);
+        return nb::bytes(address.data(), address.size());
+      },
+      "processes"_a);
+  module.def(
+      "connect_far",
+      [](int process, const std::string& host, uint64_t nonce, const nb::bytes& address,
+         const std::vector<int>& devices) {
+        const std::string copy(address.c_str(), address.size());
+        const nb::gil_scoped_release unlocked;
+        Network::get()->connect(process, host, nonce, copy, devices);
+      },
+      "process"_a, "host"_a, "nonce"_a, "address"_a, "devices"_a);
+  module.def(
+      "has_heard_from", [](int process) { return Network::process(process)->is_heard(); },
+      "process"_a);
 }
 
 // Each message that is not yet received: sender, receiver, tag, type and bytes.
@@ -78,6 +106,7 @@ auto list_messages(bool drop) {
   if (!World::exists()) return found;
   collect_notices();
   drop_messages([&](const Message& message) {
+    if (message.tag >= kFirstBarrierTag) return false;
     found.emplace_back(message.sender, message.receiver, message.tag, message.type.str(),
                        message.bytes);
     return drop;
@@ -107,5 +136,6 @@ void bind_buffers(nb::module_& module) {
 NB_MODULE(_native, module) {
   jaxcoll::bind_setup(module);
   jaxcoll::bind_processes(module);
+  jaxcoll::bind_network(module);
   jaxcoll::bind_buffers(module);
 }

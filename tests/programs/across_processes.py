@@ -5,6 +5,7 @@ import os
 import platform
 import runpy
 import struct
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -16,7 +17,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from programs.random_programs import random_input, random_program
-from support import distinct, make_mesh, on_each, small_integers
+from support import distinct, fails_at_run_time, make_mesh, on_each, small_integers
 
 import jaxcoll
 
@@ -270,8 +271,11 @@ def two_hosts():
 
     check_against_vmap(both, mesh, x)
     one_sided(mesh, "y")
-    with pytest.raises(ValueError, match="put: .*spans hosts"):
+    with pytest.raises(ValueError, match=r"put: .*spans hosts.*initialize\(network=True\)"):
         one_sided(mesh, "x")
+    with fails_at_run_time(r"rank \d is on another host.*initialize\(network=True\)"):
+        jaxcoll.send(jaxcoll.create_token(), 1.0, (jax.process_index() + 2) % 4).block_until_ready()
+    assert "libucp" not in Path("/proc/self/maps").read_text()
     too_small = on_each(lambda x: jaxcoll.dispatch(x, [30, 10], "x", capacity=50)[0], mesh)
     with pytest.raises(jax.errors.JaxRuntimeError, match="rank 0 needs 60 rows"):
         too_small(spread(x, mesh)).block_until_ready()

@@ -16,9 +16,12 @@ namespace jaxcoll {
 inline constexpr std::string_view kAwaitsCotangents = " (differentiated)";
 
 // Those of backward messages lie above every int32.
-constexpr int64_t full_tag(int32_t tag, MessageRole role) {
+constexpr int64_t full_tag(int64_t tag, MessageRole role) {
   return role == MessageRole::kBackward ? tag + (int64_t{1} << 33) : tag;
 }
+
+// And above those, the tags of barriers between hosts, which users never see.
+inline constexpr int64_t kFirstBarrierTag = int64_t{1} << 34;
 
 // The data of each leaf. In a message they lie one after another.
 inline std::vector<std::span<std::byte>> leaves_of(const Envelope& envelope) {
@@ -51,7 +54,7 @@ inline std::string why_refused(std::string_view sent, std::string_view like, Mes
 }
 
 // Completes "timed out waiting for rank 1 ".
-inline std::string awaited_send(int32_t tag, MessageRole role) {
+inline std::string awaited_send(int64_t tag, MessageRole role) {
   if (role != MessageRole::kBackward) return cat("to send with tag ", tag);
   return cat("to send back the gradient of the message with tag ", tag,
              ". Its recv must be in the same jax.grad, and not in a separate program");

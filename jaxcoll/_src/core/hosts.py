@@ -1,4 +1,4 @@
-"""Connects the processes of a host, and tells them when this one ends."""
+"""Connects the processes of a job, and tells them when this one ends."""
 
 import atexit
 import contextlib
@@ -14,31 +14,52 @@ import numpy as np
 
 from jaxcoll import _native
 from jaxcoll._src.core import agreement, hooks, jax_private, settings
+from jaxcoll._src.core import network as ucx
 
 FORKED = "this process is a fork of one that uses jaxcoll. Start it afresh instead"
 
 _hosts: dict[int, int] = {}  # by process index; empty until `initialize` has connected them
+_has_network = False
 
 
-def initialize() -> None:
+def initialize(*, network: bool = False) -> None:
     """Finds the processes that share this host, and maps their memory.
 
     Call it once in every process, after `jax.distributed.initialize`. It also sets up the GPUs, if
     the CUDA back end is built. That is all it does in a single process, and it can be repeated.
+
+    `network=True`, in every process, also connects the hosts for put, get, signals, send and recv.
+    It needs `jaxcoll[network]`, and opens a port that trusts whoever can reach it. Buffers
+    and executables from before that call do not reach other hosts.
     """
+    global _has_network
     settings.load()
-    if _hosts or jax_private.key_value_store() is None or jax.process_count() == 1:
+    is_done = _hosts and (_has_network or not network)
+    if is_done or jax_private.key_value_store() is None or jax.process_count() == 1:
+        if network:
+            exchange("initialize", [0], ucx.load)  # so that a trial on one machine finds it missing
         hooks.start_gpus()
         return
     hooks.install_pass()  # also for programs that jax.export has stored
     everyone = range(jax.process_count())
-    me = jax.process_index()
+    me, devices = jax.process_index(), [device.id for device in _cpus()]
 
     def introduce() -> dict[str, Any]:
-        address = _native.publish(me, [device.id for device in _cpus()])
-        return {"host": _host_identity(), "protocol": _native.PROTOCOL_VERSION, "address": address}
+        if network:
+            ucx.load()
+        return {
+            "host": _host_identity(),
+            "protocol": _native.PROTOCOL_VERSION,
+            "address": _native.publish(me, devices),
+            "network": bool(network),
+        }
 
     cards = exchange("initialize", everyone, introduce)
+    if 0 < len(asking := [p for p in everyone if cards[p].get("network")]) < len(everyone):
+        raise ValueError(
+            f"initialize: only the processes {asking} of {len(everyone)} pass network=True. "
+            "Pass it in all or in none"
+        )
 
     def connect() -> int:
         """Returns the first process of this host, which stands for the host."""
@@ -54,7 +75,15 @@ def initialize() -> None:
         return min(reached)
 
     # Also keeps every process alive until the others have opened its heap.
-    _hosts.update(exchange("initialize", everyone, connect))
+    found = exchange("initialize", everyone, connect)
+    if network and (far := [p for p in everyone if found[p] != found[me]]):
+        nonce = cards[me]["address"][2]
+        ports = exchange(
+            "initialize", everyone, lambda: ucx.open_port(len(everyone), nonce, devices)
+        )
+        exchange("initialize", everyone, lambda: ucx.connect({p: ports[p] for p in far}))
+    _hosts.update(found)
+    _has_network = bool(network)
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # so as to run before jax.distributed waits for the other processes
     hooks.start_gpus(everyone)
@@ -81,6 +110,10 @@ def known_hosts() -> dict[int, int]:
     return dict(_hosts)
 
 
+def has_network() -> bool:
+    return _has_network
+
+
 def share_a_host(op: str, processes: Iterable[int]) -> bool:
     processes = set(processes)
     if len(processes) > 1 and not _hosts:
@@ -92,10 +125,10 @@ def share_a_host(op: str, processes: Iterable[int]) -> bool:
 
 
 def _how_ended(process: int) -> str | None:
-    """Known only for the other processes of this host."""
+    """Known only for the other processes that this one is connected to."""
     me = jax.process_index()
-    is_neighbour = _hosts and process != me and _hosts[process] == _hosts[me]
-    return _native.how_ended(process) if is_neighbour else None
+    is_connected = _hosts and process != me and (_has_network or _hosts[process] == _hosts[me])
+    return _native.how_ended(process) if is_connected else None
 
 
 def exchange(

@@ -93,14 +93,15 @@ def choose(use: Use) -> Route:
     if backend is None:
         obstacle = _NO_HANDLERS
     else:
-        apart = _why_no_shared_memory(group, use.mesh)
+        apart = _why_out_of_reach(use)
         declined = backend.why_no_kernel(use)
         if declined and use.has_lax_form:
             # Even under JAXCOLL_BACKEND=native, since the lax form may be made of other native ops.
             return Route(Way.LAX, declined)
         obstacle = declined or apart or ""
         if not obstacle:
-            return Route(Way.NATIVE, "the group shares memory")
+            is_far = hosts.has_network() and not use.has_lax_form
+            return Route(Way.NATIVE, "the group shares memory" + " or a network" * is_far)
     if not use.has_lax_form:
         raise ValueError(f"{group.op}: {obstacle}, and this op has no lax form")
     if group.backend == "native":
@@ -108,7 +109,8 @@ def choose(use: Use) -> Route:
     return Route(Way.LAX, obstacle)
 
 
-def _why_no_shared_memory(group: Group, mesh: Mesh | AbstractMesh | None) -> str | None:
+def _why_out_of_reach(use: Use) -> str | None:
+    group, mesh = use.group, use.mesh
     if mesh is None:
         # Its peers are traced, so whether they share the host is known only at run time.
         hosts.share_a_host(group.op, range(jax.process_count()))
@@ -120,9 +122,12 @@ def _why_no_shared_memory(group: Group, mesh: Mesh | AbstractMesh | None) -> str
         return f"a group of {largest} ranks is over the limit of {_native.MAX_RANKS}"
     owners = np.array([device.process_index for device in mesh.devices.flat])
     # All groups decide alike, since all processes must compile the same program.
-    if not all(
+    if all(
         hosts.share_a_host(group.op, owners[group_of == index].tolist())
         for index in np.unique(group_of)
     ):
-        return f"the group along {group.axes} spans hosts, which share no memory"
-    return None
+        return None
+    apart = f"the group along {group.axes} spans hosts, which "
+    if use.has_lax_form or use.platform != "cpu":
+        return apart + "share no memory"
+    return None if hosts.has_network() else apart + "need jaxcoll.initialize(network=True)"

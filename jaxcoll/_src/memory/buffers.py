@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -36,8 +37,12 @@ class _Kind:
         return storage.unpacked(self.dtype)
 
     @property
+    def is_on_cpu(self) -> bool:
+        return self.mesh.local_devices[0].platform == "cpu"
+
+    @property
     def memory(self) -> Any:
-        return _native if self.mesh.local_devices[0].platform == "cpu" else cuda.memory(self.mesh)
+        return _native if self.is_on_cpu else cuda.memory(self.mesh)
 
     @property
     def nbytes(self) -> int:
@@ -177,6 +182,7 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
         raise ValueError(f"{op} works only outside jit. Pass the buffer in as an argument")
     owners = {device.process_index for device in mesh.devices.flat}
     neighbours = [p for p in owners if hosts.share_a_host(op, [p, jax.process_index()])]
+    is_on_network = hosts.has_network() and kind.is_on_cpu and owners != set(neighbours)
     ids = [device.id for device in mesh.devices.flat]
     local_ids = [device.id for device in mesh.local_devices]
     described = f"{kind.dtype}{list(kind.shape)} on the devices {ids}"
@@ -193,7 +199,7 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
         kind.memory.discard_blocks(offsets)
 
     with _creating:
-        replies = hosts.exchange(op, neighbours, allocate, discard)
+        replies = hosts.exchange(op, owners if is_on_network else neighbours, allocate, discard)
         for process, reply in replies.items():
             if reply["kind"] != described:  # then every process finds one that differs
                 discard()
@@ -203,8 +209,11 @@ def symmetric_zeros(shape: int | Sequence[int], dtype: Any, mesh: Mesh) -> Symme
                 )
         buffer_id = max(reply["id"] for reply in replies.values())
         _next_id = buffer_id + 1
-    blocks = {device: at for reply in replies.values() for device, at in reply["blocks"]}
-    kind.memory.register_buffer(buffer_id, kind.nbytes, ids, blocks)
+        blocks = {device: at for p in neighbours for device, at in replies[p]["blocks"]}
+        kind.memory.register_buffer(buffer_id, kind.nbytes, ids, blocks)
+        if is_on_network:  # no put may reach a host that does not know the buffer yet
+            free = partial(_native.free_buffer, buffer_id, local_ids)
+            hosts.exchange(op, owners, lambda: None, free)
     _live[buffer_id] = kind
     return _first_handle(buffer_id, kind)
 

@@ -1,8 +1,11 @@
 // send and recv, matched by sender, receiver, tag and order: the two sides may be any programs.
+#include "cpu/ops/messages.h"
+
 #include <algorithm>
 
 #include "cpu/ops/ops.h"
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/far_mail.h"
 #include "cpu/runtime/notices.h"
 #include "protocol/faults.h"
 #include "protocol/messages.h"
@@ -36,10 +39,11 @@ class RoomWatch : public Watch {
 
 class MessageWatch : public Watch {
  public:
-  MessageWatch(const Call& call, int sender, int32_t tag, MessageRole role)
+  MessageWatch(const Call& call, int sender, int64_t tag, MessageRole role)
       : launch_(*call.launch),
         self_(call.group.self()),
-        sender_(call.member(sender)),
+        sender_(call.group.members[sender]),
+        sender_id_(call.device_of(sender)),
         rank_(sender),
         tag_(tag),
         role_(role) {}
@@ -47,14 +51,14 @@ class MessageWatch : public Watch {
   bool ready() override {
     Mailroom& mail = self_.local->mail;
     while (message == nullptr) {
-      Message* next = mail.take(self_, sender_.id, full_tag(tag_, role_));
+      Message* next = mail.take(self_, sender_id_, full_tag(tag_, role_));
       if (next == nullptr) return false;
       collect_notices();  // whatever the sender said before it sent this
       // Running a failed launch again sends a new message.
       const bool is_stale = next->launch != launch_.id && launches().has_failed(next->launch);
       if (is_stale || !next->begin_reading()) {
-        Mailroom::release(*next, sender_.process);
-      } else if (launch_.failure_of(sender_.id) || launch_.failure_of(self_.id)) {
+        Mailroom::release(*next, sender_);
+      } else if (launch_.failure_of(sender_id_) || launch_.failure_of(self_.id)) {
         mail.put_back(*next);  // it may be meant for the next launch, and this one is about to fail
         return false;
       } else {
@@ -64,24 +68,39 @@ class MessageWatch : public Watch {
     return true;
   }
   Peer peer(int rank) const override { return rank == rank_ ? Peer::kMissing : Peer::kUnneeded; }
-  std::string purpose() const override { return awaited_send(tag_, role_); }
+  std::string purpose() const override {
+    return tag_ < kFirstBarrierTag ? awaited_send(tag_, role_) : "to reach the barrier";
+  }
+  bool is_far() const override { return sender_ == nullptr; }
 
   Message* message = nullptr;
 
  private:
   const Launch& launch_;
   const Device& self_;
-  const Device& sender_;
+  const Device* sender_;
+  int sender_id_;
   int rank_;
-  int32_t tag_;
+  int64_t tag_;
   MessageRole role_;
 };
+
+// After a reservation.
+void post_to(const Call& call, int rank, int64_t tag, std::string_view type,
+             std::span<const std::span<std::byte>> leaves) {
+  const Device& self = call.group.self();
+  if (const FarDevice* far = call.group.far[rank]) {
+    send_far(*call.launch, self, *far, tag, type, leaves);
+  } else {
+    self.local->mail.send(*call.launch, self, call.member(rank), tag, type, leaves);
+  }
+}
 
 }  // namespace
 
 Task run(Call& call, Send request) {
   require(check_peer(*request.peer, call.group.size()));
-  const Device& receiver = call.member(*request.peer);
+  call.device_of(*request.peer);
   const auto leaves = leaves_of(request);
   size_t bytes = 0;
   for (const auto leaf : leaves) bytes += leaf.size();
@@ -91,12 +110,10 @@ Task run(Call& call, Send request) {
   }
   std::string type = type_of(request);
   if (request.role == MessageRole::kDifferentiated) type += kAwaitsCotangents;
-  Mailroom& mail = call.group.self().local->mail;
-  RoomWatch watch(mail, bytes, *request.peer);
+  RoomWatch watch(call.group.self().local->mail, bytes, *request.peer);
   co_await call.until(watch);
 
-  mail.send(*call.launch, call.group.self(), receiver, full_tag(*request.tag, request.role), type,
-            leaves);
+  post_to(call, *request.peer, full_tag(*request.tag, request.role), type, leaves);
   *request.next_token = 0;
 }
 
@@ -114,14 +131,39 @@ Task run(Call& call, Recv request) {
     call.group.self().local->mail.put_back(message);
     throw Error("the message from ", call.describe(sender), " with tag ", *request.tag, " ", why);
   }
-  const Process& owner = call.member(sender).process;
+  const Device* const near = call.group.members[sender];
+  const Process& owner = (near != nullptr ? *near : call.group.self()).process;
   const std::byte* next = owner.segment.at(message.payload);
+  size_t bytes = 0;
+  for (const auto leaf : leaves) bytes += leaf.size();
+  if (bytes != message.bytes) {
+    Mailroom::release(message, near);
+    throw Error("the message from ", call.describe(sender), " does not have the size of its type");
+  }
   for (const auto leaf : leaves) {
     std::copy_n(next, leaf.size(), leaf.data());
     next += leaf.size();
   }
-  Mailroom::release(message, owner);
+  Mailroom::release(message, near);
   *request.next_token = type.ends_with(kAwaitsCotangents) ? 1 : 0;
+}
+
+Task meet_by_messages(Call& call, int32_t buffer) {
+  const int64_t tag = kFirstBarrierTag + buffer;
+  const int size = call.group.size();
+  for (int rank = 0; rank < size; ++rank) call.device_of(rank);
+  for (int step = 1; step < size; ++step) {
+    const int rank = (call.group.rank + step) % size;
+    RoomWatch room(call.group.self().local->mail, 0, rank);
+    co_await call.until(room);
+    post_to(call, rank, tag, "", {});
+  }
+  for (int step = 1; step < size; ++step) {
+    const int rank = (call.group.rank + size - step) % size;
+    MessageWatch watch(call, rank, tag, MessageRole::kPlain);
+    co_await call.until(watch);
+    Mailroom::release(*watch.message, call.group.members[rank]);
+  }
 }
 
 }  // namespace jaxcoll

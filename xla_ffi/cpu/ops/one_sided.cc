@@ -1,8 +1,10 @@
 // Ops on symmetric buffers. Every check comes before the first write.
 #include <algorithm>
 
+#include "cpu/ops/messages.h"
 #include "cpu/ops/ops.h"
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/far_buffers.h"
 #include "cpu/runtime/link.h"
 #include "protocol/handles.h"
 #include "protocol/hash.h"
@@ -20,109 +22,137 @@ std::shared_ptr<Buffer> use_handle(Call& call, const Access& access) {
 class Target {
  public:
   Target(Call& call, const Access& access)
-      : buffer_(use_handle(call, access)),
+      : call_(call),
+        id_(access.handle[0]),
+        buffer_(use_handle(call, access)),
         peer_(checked_peer(call, *access.peer)),
-        mine_(window_of(call, call.group.rank)),
-        theirs_(window_of(call, *access.peer)) {}
+        mine_(window_of(call.group.rank)),
+        theirs_(window_of(peer_)) {}
 
-  std::byte* address(const Rows& rows) const {
+  bool is_far() const { return theirs_.data == nullptr; }
+  size_t offset(const Rows& rows) const {
     require(check_rows(rows, buffer_->bytes));
-    return theirs_.data + *rows.offset * rows.row_bytes;
+    return *rows.offset * rows.row_bytes;
   }
+  std::byte* address(size_t offset) const { return theirs_.data + offset; }
+  FarPlace place(size_t offset) const { return {peer_, id_, offset}; }
 
-  std::atomic<int64_t>& outgoing(int channel) const { return counter(theirs_, mine_, channel); }
-  std::atomic<int64_t>& incoming(int channel) const { return counter(mine_, theirs_, channel); }
-
-  void raise(std::atomic<int64_t>& signal) const {
-    ++signal;
-    peer_.process.ring();
+  std::atomic<int64_t>& incoming(int channel) const { return mine_.signal(theirs_, channel); }
+  void raise(int channel) const {
+    ++theirs_.signal(mine_, channel);
+    call_.member(peer_).process.ring();
   }
 
  private:
-  static Device& checked_peer(const Call& call, int peer) {
+  static int checked_peer(const Call& call, int peer) {
     require(check_peer(peer, call.group.size()));
-    return call.member(peer);
+    return peer;
   }
 
-  const Window& window_of(const Call& call, int rank) const {
-    const Window* window = buffer_->window(call.member(rank).id);
-    if (window == nullptr) throw Error(explain({Fault::kNotInMesh, rank}));
-    return *window;
+  const Window& window_of(int rank) const {
+    const Window* window = buffer_->window(call_.device_of(rank));
+    if (window != nullptr) return *window;
+    const char* const or_older = ", or the buffer is older than initialize(network=True)";
+    throw Error(explain({Fault::kNotInMesh, rank}) + (call_.group.far[rank] ? or_older : ""));
   }
 
-  static std::atomic<int64_t>& counter(const Window& receiver, const Window& sender, int channel) {
-    require(check_channel(channel));
-    return receiver.signals[sender.position * kChannels + channel];
-  }
-
+  const Call& call_;
+  const int32_t id_;
   const std::shared_ptr<Buffer> buffer_;
-  const Device& peer_;
+  const int peer_;
   const Window& mine_;
   const Window& theirs_;
 };
 
+int checked_channel(int channel) {
+  require(check_channel(channel));
+  return channel;
+}
+
+std::span<std::byte> data_of(const Rows& rows) { return {rows.data, rows.count * rows.row_bytes}; }
+
 // Handles order a device's waits on one buffer, so no other thread lowers the counter.
 class SignalWatch : public Watch {
  public:
-  SignalWatch(const std::atomic<int64_t>& signal, int sender, int channel)
-      : signal_(signal), sender_(sender), channel_(channel) {}
+  SignalWatch(const Target& target, int sender, int channel)
+      : signal_(target.incoming(channel)),
+        sender_(sender),
+        channel_(channel),
+        is_far_(target.is_far()) {}
 
   bool ready() override { return signal_ > 0; }
   Peer peer(int rank) const override { return rank == sender_ ? Peer::kMissing : Peer::kUnneeded; }
   std::string purpose() const override { return cat("to signal on channel ", channel_); }
+  bool is_far() const override { return is_far_; }
 
  private:
   const std::atomic<int64_t>& signal_;
   int sender_;
   int channel_;
+  bool is_far_;
 };
 
 }  // namespace
 
 Task run(Call& call, Put request) {
   const Target target(call, request.access);
-  std::byte* to = target.address(request.rows);
-  auto* signal = request.channel != nullptr ? &target.outgoing(*request.channel) : nullptr;
-  std::copy_n(request.rows.data, request.rows.count * request.rows.row_bytes, to);
-  if (signal != nullptr) target.raise(*signal);
-  co_return;
+  const size_t offset = target.offset(request.rows);
+  const int channel = request.channel != nullptr ? checked_channel(*request.channel) : -1;
+  if (target.is_far()) {
+    co_await put_far(call, target.place(offset), data_of(request.rows), channel);
+  } else {
+    std::ranges::copy(data_of(request.rows), target.address(offset));
+    if (channel >= 0) target.raise(channel);
+  }
 }
 
 Task run(Call& call, Get request) {
   const Target target(call, request.access);
-  const Rows& rows = request.rows;
-  std::copy_n(target.address(rows), rows.count * rows.row_bytes, rows.data);
-  co_return;
+  const size_t offset = target.offset(request.rows);
+  const std::span<std::byte> data = data_of(request.rows);
+  if (target.is_far()) {
+    co_await get_far(call, target.place(offset), data);
+  } else {
+    std::copy_n(target.address(offset), data.size(), data.data());
+  }
 }
 
 Task run(Call& call, FetchAdd request) {
   const Target target(call, request.access);
-  std::byte* element = target.address(request.addend);
-  with_unsigned(request.addend.row_bytes, [&]<typename T>(T) {
-    const T addend = *reinterpret_cast<const T*>(request.addend.data);
-    *reinterpret_cast<T*>(request.old) =
-        std::atomic_ref(*reinterpret_cast<T*>(element)).fetch_add(addend);
-  });
-  co_return;
+  const size_t offset = target.offset(request.addend);
+  const std::span<std::byte> addend = data_of(request.addend);
+  if (target.is_far()) {
+    co_await fetch_add_far(call, target.place(offset), addend, request.old);
+  } else {
+    fetch_add(target.address(offset), addend.data(), request.old, addend.size());
+  }
 }
 
 Task run(Call& call, Signal request) {
   const Target target(call, request.access);
-  target.raise(target.outgoing(*request.channel));
-  co_return;
+  const int channel = checked_channel(*request.channel);
+  if (target.is_far()) {
+    co_await put_far(call, target.place(0), {}, channel);
+  } else {
+    target.raise(channel);
+  }
 }
 
 Task run(Call& call, Wait request) {
   const Target target(call, request.access);
-  std::atomic<int64_t>& signal = target.incoming(*request.channel);
-  SignalWatch watch(signal, *request.access.peer, *request.channel);
+  const int channel = checked_channel(*request.channel);
+  SignalWatch watch(target, *request.access.peer, channel);
   co_await call.until(watch);
-  --signal;
+  --target.incoming(channel);
 }
 
 Task run(Call& call, Barrier request) {
   const int32_t id = request.access.handle[0];
   use_handle(call, request.access);
+  if (std::ranges::count(call.group.members, nullptr) > 0) {
+    co_await meet_by_messages(call, id);
+    co_return;
+  }
   // Handles order a buffer's barriers, so they match even from different branches of a program.
   Link link(call, mix(4, static_cast<uint32_t>(id)));
   co_await link.meet(link.offer(Pieces{}));

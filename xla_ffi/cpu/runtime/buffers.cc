@@ -5,6 +5,7 @@
 
 #include "cpu/runtime/cgroups.h"
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/far_buffers.h"
 #include "cpu/runtime/world.h"
 #include "protocol/error.h"
 
@@ -65,6 +66,7 @@ class Lease {
   Lease(size_t bytes, const std::vector<int>& mesh, const std::map<int, uint64_t>& offsets) {
     for (int position = 0; position < std::ssize(mesh); ++position) {
       const auto offset = offsets.find(mesh[position]);
+      if (Network::find(mesh[position]) != nullptr) windows[mesh[position]].position = position;
       if (offset == offsets.end()) continue;
       const Process& owner = World::get().find(offset->first)->process;
       if (&owner == &World::get().self()) own_.push_back(offset->second);
@@ -90,6 +92,13 @@ class Lease {
   std::vector<BlockHeader*> headers_;
   std::vector<uint64_t> own_;  // the offsets of this process's blocks
 };
+
+void fetch_add(std::byte* element, const std::byte* addend, std::byte* old, size_t bytes) {
+  with_unsigned(bytes, [&]<typename T>(T) {
+    const T value = *reinterpret_cast<const T*>(addend);
+    *reinterpret_cast<T*>(old) = std::atomic_ref(*reinterpret_cast<T*>(element)).fetch_add(value);
+  });
+}
 
 const Window* Buffer::window(int device) const {
   const auto found = lease_->windows.find(device);
@@ -151,9 +160,10 @@ void discard_blocks(const std::vector<uint64_t>& offsets) {
 void register_buffer(int32_t id, size_t bytes, const std::vector<int>& mesh,
                      const std::map<int, uint64_t>& offset_by_device) {
   const auto lease = std::make_shared<const Lease>(bytes, mesh, offset_by_device);
+  const auto far_lease = expose(id, std::make_shared<Buffer>(lease, bytes), mesh);
   for (const auto& entry : offset_by_device) {
     if (DeviceState* state = World::get().find(entry.first)->local) {
-      state->buffers.insert(id, std::make_shared<Buffer>(lease, bytes));
+      state->buffers.insert(id, std::make_shared<Buffer>(lease, bytes, far_lease));
     }
   }
 }

@@ -16,11 +16,18 @@ namespace jaxcoll {
 
 // One device's part of a buffer, as mapped here.
 struct Window {
-  std::byte* data = nullptr;  // null: on another host, or not in the buffer's mesh
+  std::byte* data = nullptr;  // null on another host
   // [sender][channel]. Raised by the sender, which orders its puts; lowered by the owner.
   std::atomic<int64_t>* signals = nullptr;
   int position = 0;  // in the buffer's mesh
+
+  std::atomic<int64_t>& signal(const Window& sender, int channel) const {
+    return signals[sender.position * kChannels + channel];
+  }
 };
+
+// Atomic. All three are integers of `bytes`, and the last two may be the same.
+void fetch_add(std::byte* element, const std::byte* addend, std::byte* old, size_t bytes);
 
 // Keeps all of a buffer's blocks from being reused, for as long as this process may touch them.
 class Lease;
@@ -28,7 +35,8 @@ class Lease;
 // One local device's view of a buffer.
 class Buffer {
  public:
-  Buffer(std::shared_ptr<const Lease> lease, size_t size) : bytes(size), lease_(std::move(lease)) {}
+  Buffer(std::shared_ptr<const Lease> lease, size_t size, std::shared_ptr<void> far_lease = {})
+      : bytes(size), lease_(std::move(lease)), far_lease_(std::move(far_lease)) {}
 
   // Null unless the device has a part that this process can reach.
   const Window* window(int device) const;
@@ -40,6 +48,7 @@ class Buffer {
 
  private:
   std::shared_ptr<const Lease> lease_;
+  std::shared_ptr<void> far_lease_;  // the same for the blocks on other hosts
   std::mutex mutex_;
   LastHandle last_{};
 };

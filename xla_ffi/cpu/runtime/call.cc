@@ -7,6 +7,7 @@
 #include "cpu/runtime/ends.h"
 #include "cpu/runtime/engine.h"
 #include "cpu/runtime/gate.h"
+#include "cpu/runtime/network.h"
 #include "cpu/runtime/notices.h"
 #include "cpu/runtime/polling.h"
 
@@ -118,7 +119,17 @@ Device& Call::member(int rank) const {
   return *group.members[rank];
 }
 
+int Call::device_of(int rank) const {
+  if (const Device* device = group.members[rank]) return device->id;
+  if (const FarDevice* device = group.far[rank]) return device->id;
+  throw Error("rank ", rank, " is on another host. Connect the hosts with ",
+              "jaxcoll.initialize(network=True)");
+}
+
 std::string Call::describe(int rank) const {
+  if (const FarDevice* far = group.far[rank]) {
+    return cat("rank ", rank, " (device ", far->id, " on host ", far->process.host, ")");
+  }
   const Device* device = group.members[rank];
   return cat("rank ", rank, device != nullptr ? cat(" (device ", device->id, ")") : "");
 }

@@ -20,6 +20,7 @@ class Watch {
     kUnneeded,
     kPresent,  // has done its part so far, but must stay
     kMissing,
+    kAnswering,  // its process must answer a letter, whatever becomes of its program
   };
 
   virtual ~Watch() = default;
@@ -34,6 +35,8 @@ class Watch {
   virtual bool is_collective() const { return false; }
   // Whether the peers are known to be working on it, which makes polling worth more.
   virtual bool is_imminent() const { return false; }
+  // Whether it waits for a letter from another host.
+  virtual bool is_far() const { return false; }
 };
 
 class Call {
@@ -68,6 +71,8 @@ class Call {
 
   // The member with this rank; throws if it is on another host.
   Device& member(int rank) const;
+  // Its device id, on any host; throws if that host is not connected.
+  int device_of(int rank) const;
   std::string describe(int rank) const;
   // The op with its operands, for messages.
   std::string describe() const;

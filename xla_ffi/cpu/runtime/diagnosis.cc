@@ -1,6 +1,7 @@
 #include "cpu/runtime/diagnosis.h"
 
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/network.h"
 #include "cpu/runtime/notices.h"
 #include "protocol/faults.h"
 
@@ -19,7 +20,8 @@ std::optional<Waiting> wait_of(const Device& device) {
 std::vector<int> missing_ranks(const Call& call) {
   std::vector<int> ranks;
   for (int rank = 0; rank < call.group.size(); ++rank) {
-    if (call.watch().peer(rank) == Watch::Peer::kMissing) ranks.push_back(rank);
+    const Watch::Peer peer = call.watch().peer(rank);
+    if (peer == Watch::Peer::kMissing || peer == Watch::Peer::kAnswering) ranks.push_back(rank);
   }
   return ranks;
 }
@@ -33,7 +35,15 @@ void release_if_behind(const Device& self, const Device& peer) {
   post_notice(peer.process.index, {waiting->launch, self.id, std::nullopt});
 }
 
+std::optional<Failure> far_failure(const Call& call, int rank, const FarDevice& device) {
+  const bool needs_program = call.watch().peer(rank) != Watch::Peer::kAnswering;
+  if (auto failure = call.launch->failure_of(device.id); failure && needs_program) return failure;
+  const auto end = needs_program ? device.process.how_ended() : device.process.how_lost();
+  return end ? std::optional(Failure{cat(call.describe(rank), " is gone: ", *end)}) : std::nullopt;
+}
+
 std::optional<Failure> failure_through(const Call& call, int rank) {
+  if (const FarDevice* far = call.group.far[rank]) return far_failure(call, rank, *far);
   Device& device = *call.group.members[rank];
   if (auto failure = call.launch->failure_of(device.id)) return failure;
   if (device.local != nullptr) return std::nullopt;
@@ -74,6 +84,7 @@ Failure timeout(const Call& call) {
   std::string elsewhere;
   for (const int rank : missing_ranks(call)) {
     who += cat(who.empty() ? "" : ", ", call.describe(rank));
+    if (call.group.far[rank] != nullptr) continue;
     const auto waiting = wait_of(*call.group.members[rank]);
     if (waiting && rank != call.group.rank && elsewhere.empty()) {
       elsewhere = cat("; rank ", rank, " is waiting in ", waiting->call.str());

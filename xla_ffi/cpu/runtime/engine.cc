@@ -11,6 +11,7 @@
 #include "cpu/runtime/device_state.h"
 #include "cpu/runtime/diagnosis.h"
 #include "cpu/runtime/interrupt.h"
+#include "cpu/runtime/network.h"
 #include "cpu/runtime/notices.h"
 #include "cpu/runtime/workers.h"
 
@@ -35,9 +36,12 @@ void schedule_stop() {
 bool everyone_is_exiting() {
   World& world = World::get();
   return world.self().header().life != Life::kRunning &&
-         std::ranges::all_of(world.others(), [](Process* process) {
-           return process->header().life != Life::kRunning || process->how_ended();
-         });
+         std::ranges::all_of(world.others(),
+                             [](Process* process) {
+                               return process->header().life != Life::kRunning ||
+                                      process->how_ended();
+                             }) &&
+         std::ranges::none_of(Network::processes(), &FarProcess::is_running);
 }
 
 struct Parked {
@@ -191,7 +195,10 @@ void park(std::unique_ptr<Call> call, Completion completion) {
   Engine::get().add({std::move(call), std::move(completion)});
 }
 
-void begin_exit() { World::get().self().header().life = Life::kExiting; }
+void begin_exit() {
+  World::get().self().header().life = Life::kExiting;
+  if (Network* network = Network::get()) network->announce(Life::kExiting);
+}
 
 void end_exit(const std::string& last_words) {
   if (World::exists()) {
@@ -200,6 +207,7 @@ void end_exit(const std::string& last_words) {
     header.life = Life::kExited;
   }
   schedule_stop();
+  if (Network* network = Network::get()) network->announce(Life::kExited, last_words);
   while (unfinished > 0 && now() < stop_time + kSecond) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

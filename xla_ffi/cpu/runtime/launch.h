@@ -21,7 +21,7 @@ struct Program {
   uint64_t executable = 0;   // unique in this process; 0 without marks
   bool may_stop = false;     // it has another library's custom call, which may fail unseen
   std::vector<int> devices;  // those of this process
-  std::vector<int> peers;    // the indexes of its other processes on this host
+  std::vector<int> peers;    // the indexes of its other processes that this one can reach
 
   bool is_marked() const { return marks.signature != 0; }
 };

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/far_mail.h"
 #include "cpu/runtime/inbox.h"
 #include "cpu/runtime/workers.h"
 #include "protocol/error.h"
@@ -71,6 +72,12 @@ bool Mailroom::try_reserve(size_t bytes) {
   return true;
 }
 
+void Mailroom::unreserve(size_t counted) {
+  const std::scoped_lock lock(mutex_);
+  in_flight_ -= counted;
+  World::get().self().ring();  // a parked send may fit now
+}
+
 void Mailroom::send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
                     std::string_view type, std::span<const std::span<std::byte>> parts) {
   size_t bytes = 0;
@@ -131,9 +138,10 @@ void Mailroom::put_back(Message& message) {
   arrived_[{message.sender, message.tag}].push_front(&message);
 }
 
-void Mailroom::release(Message& message, const Process& sender) {
+void Mailroom::release(Message& message, const Device* sender) {
+  if (sender == nullptr) return release_far(message);
   message.state |= Message::kReleased;
-  sender.ring();
+  sender->process.ring();
 }
 
 void Mailroom::withdraw_sent(const MessageFilter& is_dead) {
@@ -150,11 +158,12 @@ void Mailroom::discard_arrived(const Device& self, const MessageFilter& is_dead)
   const std::scoped_lock lock(mutex_);
   collect(self);
   for (auto& [key, queue] : arrived_) {
-    const Device& sender = *World::get().find(key.first);
+    const Device* sender = World::get().find(key.first);
+    const bool is_foreign = sender == nullptr || sender->local == nullptr;
     std::erase_if(queue, [&](Message* message) {
-      const bool goes = (message->state & Message::kWithdrawn) != 0 ||
-                        (sender.local == nullptr && is_dead(*message));
-      if (goes) release(*message, sender.process);
+      const bool goes =
+          (message->state & Message::kWithdrawn) != 0 || (is_foreign && is_dead(*message));
+      if (goes) release(*message, sender);
       return goes;
     });
   }

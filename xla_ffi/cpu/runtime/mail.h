@@ -16,7 +16,6 @@
 namespace jaxcoll {
 
 struct Device;
-class Process;
 
 // All but `state` is written by the sender before it posts the message.
 struct alignas(64) Message {
@@ -36,6 +35,9 @@ struct alignas(64) Message {
   std::atomic<uint8_t> state;
   Text<199> type;  // dtype and shape
 
+  bool is_of(LaunchId id, int64_t device) const {
+    return launch == id && (sender == device || receiver == device);
+  }
   // Keeps the payload in place, and returns whether it still is.
   bool begin_reading() { return (state.fetch_or(kReading) & kWithdrawn) == 0; }
 };
@@ -47,8 +49,11 @@ class Mailroom {
  public:
   explicit Mailroom(Heap& heap) : pool_(heap, kMessageBytesKept) {}
 
+  // What a message counts against the limit.
+  static size_t cost(size_t bytes) { return sizeof(Message) + bytes; }
   // Counts a message as in flight, unless that would exceed the limit.
   bool try_reserve(size_t bytes);
+  void unreserve(size_t counted);
   // After a reservation. Nothing is sent if the launch has failed on either device.
   void send(const Launch& launch, const Device& self, const Device& receiver, int64_t tag,
             std::string_view type, std::span<const std::span<std::byte>> parts);
@@ -56,7 +61,8 @@ class Mailroom {
   // Removes and returns the oldest message from `sender` with this tag, if there is one.
   Message* take(const Device& self, int sender, int64_t tag);
   void put_back(Message& message);
-  static void release(Message& message, const Process& sender);
+  // `sender` is null on another host.
+  static void release(Message& message, const Device* sender);
 
   // Both see each message that is neither received nor withdrawn, and drop it if `is_dead`.
   void withdraw_sent(const MessageFilter& is_dead);
@@ -70,7 +76,6 @@ class Mailroom {
     size_t cost;    // against the limit
   };
 
-  static size_t cost(size_t bytes) { return sizeof(Message) + bytes; }
   void free_payload(Sent& sent);
   void reclaim(bool thoroughly);
   void keep_tidy();
@@ -86,7 +91,7 @@ class Mailroom {
 };
 
 // Drops, of the messages that this process's devices have sent or may receive, those that
-// `is_dead`. It sees each of them once, and may take no lock.
+// `is_dead`. It sees each of them once, and may take no mailroom's lock.
 void drop_messages(const MessageFilter& is_dead);
 
 }  // namespace jaxcoll

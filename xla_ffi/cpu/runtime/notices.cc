@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/far_mail.h"
 #include "cpu/runtime/inbox.h"
 #include "protocol/error.h"
 
@@ -22,6 +23,20 @@ struct PostedNotice {
   char* cause() { return reinterpret_cast<char*>(ids() + mismatched); }
 };
 
+constexpr size_t kLongestFarNotice = size_t{1} << 20;
+
+// Only failures concern other hosts, since no collective of ours spans them.
+void tell_far(const FarProcess& reader, const Notice& notice) {
+  if (!notice.failure) return;
+  const auto ids = std::as_bytes(std::span(notice.failure->mismatched));
+  auto body = std::make_shared<std::string>(reinterpret_cast<const char*>(ids.data()), ids.size());
+  body->append(notice.failure->cause, 0, kLongestFarNotice / 2);
+  const letters::Failed letter{notice.launch, notice.device,
+                               static_cast<uint32_t>(notice.failure->mismatched.size())};
+  Network::get()->send(reader, letter,
+                       {{body, reinterpret_cast<std::byte*>(body->data())}, body->size()});
+}
+
 class PostOffice : public Launches::Listener {
  public:
   static PostOffice& get() {
@@ -30,6 +45,7 @@ class PostOffice : public Launches::Listener {
   }
 
   void tell(int index, const Notice& notice) override {
+    if (const FarProcess* far = Network::process(index)) return tell_far(*far, notice);
     const Failure failure = notice.failure.value_or(Failure{});
     const Process& reader = world_.process(index);
     const std::scoped_lock lock(sending_);
@@ -55,10 +71,8 @@ class PostOffice : public Launches::Listener {
   }
 
   void clean_up(LaunchId launch, int device) override {
-    const auto is_dead = [&](const Message& message) {
-      return message.launch == launch && (message.sender == device || message.receiver == device);
-    };
-    drop_messages(is_dead);
+    drop_messages([&](const Message& message) { return message.is_of(launch, device); });
+    withdraw_far(launch, device);
   }
 
   void collect() {
@@ -99,5 +113,18 @@ Launches& launches() { return PostOffice::get().launches; }
 void post_notice(int process, const Notice& notice) { PostOffice::get().tell(process, notice); }
 
 void collect_notices() { PostOffice::get().collect(); }
+
+Delivery take_letter(const FarProcess&, const letters::Failed& letter, size_t bytes) {
+  const size_t id_bytes = letter.mismatched * sizeof(LaunchId);
+  require_of_letter(id_bytes <= bytes && bytes <= kLongestFarNotice, "notice");
+  const Parcel body = Network::get()->borrow(bytes);
+  return {body, [=] {
+            const auto* ids = reinterpret_cast<const LaunchId*>(body.data.get());
+            const auto* text = reinterpret_cast<const char*>(body.data.get());
+            const Failure failure{
+                {text + id_bytes, text + bytes}, false, {ids, ids + letter.mismatched}};
+            launches().hear({letter.launch, letter.device, failure});
+          }};
+}
 
 }  // namespace jaxcoll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/runtime/launches.h"
+#include "cpu/runtime/network.h"
 
 namespace jaxcoll {
 
@@ -13,5 +14,7 @@ void post_notice(int process, const Notice& notice);
 
 // Passes on to `launches()` all that were posted before this call. Cheap if there are none.
 void collect_notices();
+
+Delivery take_letter(const FarProcess& from, const letters::Failed& letter, size_t bytes);
 
 }  // namespace jaxcoll

@@ -4,6 +4,7 @@
 
 #include "cpu/runtime/cores.h"
 #include "cpu/runtime/device_state.h"
+#include "cpu/runtime/network.h"
 
 namespace jaxcoll {
 namespace {
@@ -77,13 +78,18 @@ bool poll_for_a_while(Watch& watch, const Group& group) {
   const Time start = now();
   // Under a quota, the time that a waiting rank burns is taken from the one that it waits for.
   const bool may_yield = yields.are_allowed(start) && !group.is_rationed;
+  Wire* const wire = watch.is_far() ? &Network::get()->wire() : nullptr;
   for (Time time = start;; time = now()) {
     const Time waited = time - start;
     const Time left = (watch.is_imminent() ? kPollImminent : usual) - waited;
-    if (left <= 0) return false;
     const bool spins =
         !group.is_crowded && (waited < kSpinBeforeYield ||
                               (!may_yield && waited < kSpinBeforeSleep && !shares_core(group)));
+    if (wire != nullptr) {
+      left > 0 && (spins || may_yield) ? wire->poll() : wire->hand_over();
+      if (watch.ready()) return true;
+    }
+    if (left <= 0) return false;
     const bool is_ready = spins       ? spin(watch)
                           : may_yield ? yield(watch, time)
                                       : sleep(watch, group.self().process, left);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cpu/runtime/cgroups.h"
+#include "cpu/runtime/network.h"
 #include "protocol/hash.h"
 
 namespace jaxcoll {
@@ -39,7 +40,7 @@ const Group& Site::group(int position, bool is_one_device_program) {
       lazy.group = resolve(position);
       if (added_ || marks_.signature == 0) {
         lazy.group.program =
-            std::make_shared<Program>(program_of(lazy.group, is_one_device_program));
+            std::make_shared<Program>(program_of(lazy.group, position, is_one_device_program));
       }
     }
     lazy.is_ready = true;
@@ -54,7 +55,7 @@ Device* Site::find(int position, int own_position) const {
   return is_foreign && !world.is_published() ? nullptr : world.find(placement_.devices[position]);
 }
 
-Program Site::program_of(const Group& group, bool is_one_device_program) const {
+Program Site::program_of(const Group& group, int position, bool is_one_device_program) const {
   World& world = World::get();
   Program program{marks_, mix(marks_.signature, group.id), 0, false, {}, {}};
   if (added_) {
@@ -65,6 +66,12 @@ Program Site::program_of(const Group& group, bool is_one_device_program) const {
     }
     for (const Process* process : group.processes) {
       if (process != &world.self()) program.peers.push_back(process->index);
+    }
+    for (const int id : placement_.members(position)) {
+      const FarDevice* far = Network::find(id);
+      if (far != nullptr && std::ranges::count(program.peers, far->process.index) == 0) {
+        program.peers.push_back(far->process.index);
+      }
     }
     return program;
   }
@@ -91,6 +98,7 @@ Group Site::resolve(int position) const {
     if (device == nullptr && added_) continue;
     if (device == self) group.rank = group.size();
     group.members.push_back(device);
+    group.far.push_back(device == nullptr ? Network::find(id) : nullptr);
     group.is_local &= device != nullptr && device->local != nullptr;
     if (device != nullptr && std::ranges::count(group.processes, &device->process) == 0) {
       group.processes.push_back(&device->process);

@@ -11,10 +11,13 @@
 
 namespace jaxcoll {
 
+struct FarDevice;
+
 // One device's view of its group at one site.
 struct Group {
-  std::vector<Device*> members;     // by rank; null on another host
-  std::vector<Process*> processes;  // of the members, each once
+  std::vector<Device*> members;       // by rank; null on another host
+  std::vector<const FarDevice*> far;  // by rank; null unless on another host that is connected
+  std::vector<Process*> processes;    // of the members, each once
   int rank = 0;
   uint64_t id = 0;                         // a hash of the members
   bool is_local = true;                    // all members are in this process
@@ -52,7 +55,7 @@ class Site {
   };
 
   Device* find(int position, int own_position) const;
-  Program program_of(const Group& group, bool is_one_device_program) const;
+  Program program_of(const Group& group, int position, bool is_one_device_program) const;
   Group resolve(int position) const;
 
   Placement placement_;
