@@ -9,7 +9,7 @@ TIE = 0.95  # a ratio from here to 1 is within the noise of a run
 
 _PLAIN = "vs best JAX"
 # Other ratios are against a limit of the machine, or another way to use jaxcoll.
-_PEERS = ("JAX", "lax", "XLA", "dense", "gloo", "MPI", "oneDNN", "torch")
+_PEERS = ("JAX", "lax", "XLA", "dense", "gloo", "MPI", "oneDNN", "torch", "ucx_perftest")
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,13 @@ HEADLINES = [
     *_psums("1 KiB", True),
     *_psums("1 MiB", False),
     *_psums("16 MiB", True),
+    Headline("`psum` of 16 MiB, two hosts", "`lax` over gloo", "hosts psum 16MiB", "vs gloo"),
+    Headline(
+        "a 1 KiB message's round trip, two hosts",
+        "two `lax.ppermute`s",
+        "network-messages 1KiB",
+        "vs gloo",
+    ),
     Headline("expert dispatch and combine", "a padded `lax.all_to_all`", "experts", "vs lax"),
 ]
 

@@ -28,6 +28,7 @@ _LAUNCH_OPTIONS = {
 }
 _BANNERS = {"MPICH": "HYDRA", "Open MPI": "Open MPI|OpenRTE"}
 NAMES = tuple(_LAUNCH_OPTIONS)
+_IS_ISOLATED = "BENCH_IS_ISOLATED"
 
 
 @dataclass(frozen=True)
@@ -75,18 +76,18 @@ def find() -> dict[str, Library]:
     return found
 
 
-def isolate() -> list[str] | None:
-    """The prefix that runs a command in a network namespace of its own, where one can be made."""
-    prefix = ["unshare", "--map-root-user", "--net"]
-    works = shutil.which("unshare") and not subprocess.run([*prefix, "true"]).returncode
-    return prefix if works else None
-
-
-def raise_loopback() -> None:
-    """A new namespace has only a loopback interface, and that is down."""
+def enter_isolation() -> bool:
+    """Starts this program again in a network namespace of its own. False if none can be made."""
+    if _IS_ISOLATED not in os.environ:
+        prefix = ["unshare", "--map-root-user", "--net"]
+        if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+            return False
+        os.execvpe(prefix[0], prefix + sys.orig_argv, os.environ | {_IS_ISOLATED: "1"})
+    # A new namespace has only a loopback interface, and that is down.
     siocsifflags, up_and_running = 0x8914, 0x41
     with socket.socket() as handle:
         fcntl.ioctl(handle, siocsifflags, struct.pack("16sH22x", b"lo", up_and_running))
+    return True
 
 
 class Client:

@@ -39,14 +39,14 @@ def take_a_core(rank: int) -> None:
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def connect(port: str, rank: int) -> None:
+def connect(port: str, rank: int, network: bool = False) -> None:
     # JAX has no setting for this, and gloo would listen on the address of the host's name.
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    jaxcoll.initialize()
+    jaxcoll.initialize(network=network)
 
 
 def _mpi4jax_loop(problem: Problem) -> loops.Loop:

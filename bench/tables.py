@@ -20,7 +20,7 @@ def format_value(value: float, unit: str) -> str:
     if unit in ("s", "B"):
         return format_seconds(value) if unit == "s" else format_bytes(value)
     if unit in ("B/s", "FLOP/s"):
-        return f"{value / 1e9:.0f} G{unit}"
+        return f"{value / 1e9:.{0 if value >= 1e10 else 1}f} G{unit}"
     return f"{value:.0f} {unit}" if unit else f"{value:.2f}"
 
 

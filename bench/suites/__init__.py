@@ -30,6 +30,7 @@ SUITES = {
     "step": Suite("a forward and backward step on the fused bf16 ops"),
     "unchanged": Suite("plain JAX programs with and without jaxcoll.enable()"),
     "signals": Suite("a put-and-signal round trip against two ppermutes"),
+    "network": Suite("messages and puts between two hosts, against gloo and ucx_perftest"),
     "experts": Suite("dispatch and combine against a padded all_to_all"),
     "ragged": Suite("ragged_dot against lax, dense dots and reading the weights"),
     "expert_layer": Suite("a whole expert layer and its gradient against plain JAX"),

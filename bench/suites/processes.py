@@ -20,16 +20,16 @@ from pathlib import Path
 from bench import mpi
 from bench.session import Session
 
-_IS_ISOLATED = "BENCH_IS_ISOLATED"
 _TIMEOUT_SECONDS = 900
 
 
 def _peers(session: Session) -> dict[str, mpi.Library]:
     libraries = mpi.find()
+    is_isolated = libraries and mpi.enter_isolation()  # they listen on every interface
     for name in mpi.NAMES:
         if name not in libraries:
             session.note(f"{name}: no mpiexec on PATH, so not measured")
-        elif _IS_ISOLATED in os.environ:
+        elif is_isolated:
             session.note(f"{name}: {libraries[name].version}")
         else:
             session.note(f"{name}: not measured, since `unshare` cannot keep it on loopback here")
@@ -54,11 +54,6 @@ def supervise(pair: list[subprocess.Popen], servers: list[subprocess.Popen]) -> 
 
 
 def run(session: Session) -> None:
-    if _IS_ISOLATED in os.environ:
-        mpi.raise_loopback()
-    elif mpi.find() and (prefix := mpi.isolate()):
-        # MPI libraries listen on every interface that they see.
-        os.execvpe(prefix[0], prefix + sys.orig_argv, os.environ | {_IS_ISOLATED: "1"})
     os.environ.update(JAX_NUM_CPU_DEVICES="1", GLOO_SOCKET_IFNAME="lo")
     libraries = _peers(session)
     has_mpi4jax = "MPICH" in libraries and importlib.util.find_spec("mpi4jax")

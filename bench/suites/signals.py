@@ -15,7 +15,7 @@ from jaxcoll import SymmetricBuffer
 TARGET = 4
 
 
-def _reply(x: jax.Array) -> jax.Array:
+def reply(x: jax.Array) -> jax.Array:
     """What rank 1 returns to rank 0, so that the data counts the trips."""
     return x + jnp.arange(1, len(x) + 1)
 
@@ -27,15 +27,15 @@ def _serve(buf: SymmetricBuffer) -> SymmetricBuffer:
 
 def _answer(buf: SymmetricBuffer) -> SymmetricBuffer:
     buf, x = jaxcoll.get(jaxcoll.wait(buf, 0, AXIS), 1, AXIS)
-    return jaxcoll.put(buf, _reply(x), 0, AXIS, signal=0)
+    return jaxcoll.put(buf, reply(x), 0, AXIS, signal=0)
 
 
 def _put_and_signal(buf: SymmetricBuffer) -> SymmetricBuffer:
     return lax.cond(lax.axis_index(AXIS) == 0, _serve, _answer, buf)
 
 
-def _two_ppermutes(x: jax.Array) -> jax.Array:
-    return lax.ppermute(_reply(lax.ppermute(x, AXIS, [(0, 1)])), AXIS, [(1, 0)])
+def two_ppermutes(x: jax.Array) -> jax.Array:
+    return lax.ppermute(reply(lax.ppermute(x, AXIS, [(0, 1)])), AXIS, [(1, 0)])
 
 
 def run(session: Session) -> None:
@@ -48,7 +48,7 @@ def run(session: Session) -> None:
         buf = jaxcoll.symmetric_zeros(count, np.int32, mesh)
         native = loops.Loop.of("put and signal", _put_and_signal, buf, mesh, collectives=0)
         zeros = ranks.distribute(np.zeros((2, count), np.int32), mesh)
-        plain = loops.Loop.of("two ppermutes", _two_ppermutes, zeros, mesh, collectives=2)
+        plain = loops.Loop.of("two ppermutes", two_ppermutes, zeros, mesh, collectives=2)
         wanted = 3 * np.arange(1, count + 1)
         ranks.check("put and signal", np.asarray(native(3).to_array())[0], wanted)
         ranks.check("two ppermutes", np.asarray(plain(3))[:count], wanted)

@@ -14,6 +14,9 @@ _ADVICE = "UCX_NET_DEVICES chooses the interface"
 _UCX_DEFAULTS = {
     "UCX_DEBUG_SIGNO": "0",  # or it takes SIGHUP, and the process outlives its terminal
     "UCX_TCP_SYN_CNT": "3",  # connecting blocks, and would for two minutes
+    # With error handling, UCX sends all data in such segments. Its own 8 KiB are four times slower.
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
 }
 
 

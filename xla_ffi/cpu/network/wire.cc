@@ -14,7 +14,8 @@ namespace {
 
 // How long the thread leaves the letters to an op that has polled, and so how late it may be.
 constexpr std::chrono::microseconds kNap{200};
-// Letters come in bursts, and falling asleep between two would double their latency.
+// Letters come in bursts, and falling asleep between two would double their latency. It spins,
+// since beside a busy process a yield gives away a time slice.
 constexpr std::chrono::microseconds kLinger{50};
 
 struct Stamp {
@@ -225,11 +226,7 @@ void Wire::serve() {
       handed_over_.wait_for(lock, kNap);
     } else if (progress(lock)) {
       busy = Clock::now();
-    } else if (Clock::now() < busy + kLinger || ucx_.ucp_worker_arm(worker_) != 0) {
-      lock.unlock();
-      turn.unlock();
-      std::this_thread::yield();
-    } else {
+    } else if (Clock::now() > busy + kLinger && ucx_.ucp_worker_arm(worker_) == 0) {
       is_asleep_ = true;
       lock.unlock();
       turn.unlock();

@@ -5,6 +5,7 @@
 
 #include "cpu/runtime/far_buffers.h"
 #include "cpu/runtime/far_mail.h"
+#include "cpu/runtime/interrupt.h"
 #include "cpu/runtime/notices.h"
 #include "cpu/runtime/world.h"
 #include "protocol/error.h"
@@ -122,7 +123,7 @@ void Network::announce(Life life, const std::string& last_words) {
   for (const auto& [other, reply] : replies) {
     // Only messages are worth a long wait for a host that may be cut off.
     const double patience = has_sent_far(*other) ? settings.timeout.load() : 1;
-    while (!reply->is_in && !other->is_lost_ &&
+    while (!reply->is_in && !other->is_lost_ && last_interrupt() < start &&
            static_cast<double>(now() - start) / kSecond < patience) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
