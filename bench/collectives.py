@@ -58,6 +58,6 @@ class Problem:
         x = np.random.default_rng(0).integers(-15, 16, shape, np.int8).astype(np.float32)
         return cls(op, x.astype(dtype, copy=False), _EXPECTED[op](x).astype(dtype, copy=False))
 
-    def loop(self, library: Any, mesh: Mesh) -> loops.Loop:
+    def loop(self, library: Any, mesh: Mesh, collectives: int = 1) -> loops.Loop:
         name, op = f"{library.__name__}.{self.op}", bind(library, self.op, mesh.size)
-        return loops.checked_loop(name, op, self.x, self.wanted, mesh)
+        return loops.checked_loop(name, op, self.x, self.wanted, mesh, collectives)

@@ -72,7 +72,9 @@ class Loop:
         return self.state
 
 
-def checked_loop(name: str, op: Callable[[Any], Any], x: Any, wanted: Any, mesh: Mesh) -> Loop:
+def checked_loop(
+    name: str, op: Callable[[Any], Any], x: Any, wanted: Any, mesh: Mesh, collectives: int = 1
+) -> Loop:
     """A loop over `y = op(x)`, where rank r has `x[r]` and must get exactly `wanted[r]`."""
 
     def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -81,7 +83,7 @@ def checked_loop(name: str, op: Callable[[Any], Any], x: Any, wanted: Any, mesh:
         return x, op(x)
 
     state = ranks.distribute(x, mesh), ranks.distribute(np.zeros_like(wanted), mesh)
-    loop = Loop.of(name, step, state, mesh)
+    loop = Loop.of(name, step, state, mesh, collectives)
     ranks.check_parts(name, loop(2)[1], wanted)
     return loop
 

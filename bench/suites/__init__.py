@@ -18,6 +18,7 @@ SUITES = {
     "crowded": Suite("1 KiB collectives on 8 devices that share 2 cores", devices=8),
     "busy": Suite("1 KiB collectives beside busy processes, and 2,000 in one program"),
     "processes": Suite("two processes, against gloo, mpi4jax, MPICH and Open MPI"),
+    "hosts": Suite("two hosts of two devices each, on loopback, against gloo"),
     "fused": Suite("the fused fp8 op against plain JAX, PyTorch and the CPU's peak"),
     "forms": Suite("the same op on each vector path, and against each form of plain JAX"),
     "rows": Suite("the fused fp8 op against plain JAX, from 1 to 2,048 rows"),

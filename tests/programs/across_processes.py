@@ -268,7 +268,7 @@ def two_hosts():
     def both(x):
         return jaxcoll.psum(jaxcoll.psum(x, "y") * x, "x") + jaxcoll.pmax(x, ("x", "y"))
 
-    check_against_vmap(both, mesh, x)
+    assert "pmax within a host" in check_against_vmap(both, mesh, x).lower(x).as_text()
     one_sided(mesh, "y")
     with pytest.raises(ValueError, match="put: .*spans hosts"):
         one_sided(mesh, "x")

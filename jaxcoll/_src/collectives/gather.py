@@ -1,5 +1,6 @@
 """all_gather and psum_scatter, each the other's transpose."""
 
+import math
 from typing import Any
 
 import jax
@@ -78,6 +79,24 @@ def _all_gather_fallback(x: jax.Array, *, group: Group, axis: int, invariant: bo
     return storage.exactly(lambda raw: _lax_gather(raw, group, axis), x)
 
 
+def _all_gather_in_two_levels(
+    levels: lowering.TwoLevels, x: jax.Array, *, group: Group, axis: int, invariant: bool
+) -> jax.Array:
+    """Each piece crosses to another host once, and that host's devices then share what they got."""
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+
+    def move(raw: jax.Array) -> jax.Array:
+        # Flat, since XLA copies the result of a gather along any dimension but the first.
+        pieces = _lax_gather(raw.ravel(), levels.between, 0)
+        pieces = pieces.reshape(-1, outer, 1, inner).swapaxes(0, 1)
+        group = levels.within.group
+        pieces = _all_gather_native(levels.within, pieces, group=group, axis=2, invariant=False)
+        return levels.to_rank_order(pieces.reshape(outer, -1, inner), 1)
+
+    shape = tracing.resized(x.shape, axis, x.shape[axis] * group.size)
+    return storage.exactly(lambda raw: move(raw).reshape(shape), x)
+
+
 def _all_gather_transpose(
     cotangent: jax.Array, x: Any, *, group: Group, axis: int, invariant: bool
 ) -> list[jax.Array]:
@@ -97,7 +116,13 @@ def _batch(primitive: Primitive) -> None:
 
 all_gather_p = Primitive("jaxcoll_all_gather")
 all_gather_p.def_abstract_eval(_all_gather_abstract)
-lowering.register(all_gather_p, _all_gather_native, _all_gather_fallback, crosses=["axis"])
+lowering.register(
+    all_gather_p,
+    _all_gather_native,
+    _all_gather_fallback,
+    in_two_levels=_all_gather_in_two_levels,
+    crosses=["axis"],
+)
 ad.deflinear2(all_gather_p, _all_gather_transpose)
 _batch(all_gather_p)
 
@@ -113,7 +138,8 @@ def psum_scatter(
     """Sums `x` over the ranks and gives each its slice, like `lax.psum_scatter`.
 
     If each of four ranks holds `[0, 1, 2, 3]`, they get `0`, `4`, `8` and `12`, or `[0]`, `[4]`,
-    `[8]` and `[12]` with `tiled`. The sum runs in rank order, in f32 for narrower floats.
+    `[8]` and `[12]` with `tiled`. The sum runs in rank order within a host, in f32 for narrower
+    floats.
     """
     group = groups.resolve("psum_scatter", axis_name, axis_index_groups)
     if not group.on_mesh or tracing.is_deferred_sum(x):
@@ -163,12 +189,31 @@ def _psum_scatter_fallback(x: jax.Array, *, group: Group, axis: int) -> jax.Arra
     ).astype(x.dtype)
 
 
+def _psum_scatter_in_two_levels(
+    levels: lowering.TwoLevels, x: jax.Array, *, group: Group, axis: int
+) -> jax.Array:
+    """Each device sums its host's pieces for the ranks that have its place on their hosts."""
+    outer = math.prod(x.shape[:axis])
+    wide = x.astype(storage.accumulator(x.dtype)).reshape(outer, group.size, -1)
+    pieces = levels.to_host_order(wide, 1)
+    pieces = pieces.reshape(outer, levels.split.hosts, levels.split.per_host, -1)
+    pieces = _psum_scatter_native(levels.within, pieces, group=levels.within.group, axis=2)
+    own = _psum_scatter_fallback(pieces.swapaxes(0, 1).ravel(), group=levels.between, axis=0)
+    return own.astype(x.dtype).reshape(_scattered_shape(x, group, axis))
+
+
 def _psum_scatter_transpose(cotangent: Any, x: Any, *, group: Group, axis: int) -> list[jax.Array]:
     return [gather(cotangent, group.named("all_gather"), axis)]
 
 
 psum_scatter_p = Primitive("jaxcoll_psum_scatter")
 psum_scatter_p.def_abstract_eval(_psum_scatter_abstract)
-lowering.register(psum_scatter_p, _psum_scatter_native, _psum_scatter_fallback, crosses=["axis"])
+lowering.register(
+    psum_scatter_p,
+    _psum_scatter_native,
+    _psum_scatter_fallback,
+    in_two_levels=_psum_scatter_in_two_levels,
+    crosses=["axis"],
+)
 ad.deflinear2(psum_scatter_p, _psum_scatter_transpose)
 _batch(psum_scatter_p)

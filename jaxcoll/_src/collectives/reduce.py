@@ -20,8 +20,8 @@ _LAX = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin, "mean": lax.pmean}
 def psum(x: Any, axis_name: AxisName, *, axis_index_groups: IndexGroups = None) -> Any:
     """Sums `x` over the ranks, like `lax.psum`.
 
-    If four ranks hold 0, 1, 2 and 3, each gets 6. The sum runs in rank order, in f32 for narrower
-    floats, so every rank gets the same bits on every run.
+    If four ranks hold 0, 1, 2 and 3, each gets 6. The sum runs in rank order within a host, in f32
+    for narrower floats, and every rank gets the same bits on every run.
     """
     return _all_reduce("psum", "sum", x, axis_name, axis_index_groups)
 
@@ -108,6 +108,21 @@ def _fallback(x: jax.Array, *, group: Group, kind: str) -> jax.Array:
     return result.astype(x.dtype)
 
 
+def _in_two_levels(
+    levels: lowering.TwoLevels, x: jax.Array, *, group: Group, kind: str
+) -> jax.Array:
+    """Each device of a host takes one share of the elements to the other hosts."""
+    step = "sum" if kind == "mean" else kind
+    share = -(-x.size // levels.split.per_host)
+    padded = share * levels.split.per_host
+    wide = x.astype(storage.accumulator(x.dtype)).ravel()
+    own = reduce_natively(levels.within, jnp.pad(wide, (0, padded - x.size)), [share], 0, step)
+    own = _fallback(own, group=levels.between, kind=step)
+    own = (own / group.size if kind == "mean" else own).astype(x.dtype)
+    (whole,) = levels.within("exchange", [own], [([padded], x.dtype)], [-1, 0])
+    return whole[: x.size].reshape(x.shape)
+
+
 def _psum_transpose(cotangent: jax.Array, x: Any, *, group: Group, kind: str) -> list[jax.Array]:
     if _is_invariant(group):
         return [tracing.vary(group.share(cotangent) if kind == "mean" else cotangent, group.axes)]
@@ -117,7 +132,7 @@ def _psum_transpose(cotangent: jax.Array, x: Any, *, group: Group, kind: str) ->
 def _define(name: str) -> Primitive:
     primitive = Primitive(name)
     primitive.def_abstract_eval(_abstract)
-    lowering.register(primitive, _native, _fallback, crosses=[])
+    lowering.register(primitive, _native, _fallback, in_two_levels=_in_two_levels, crosses=[])
     batching.defvectorized(primitive)
     return primitive
 

@@ -73,6 +73,17 @@ class Group:
         part, rank = self._split_axis()
         return group_of * len(self.index_groups) + part[rank_of], rank[rank_of]
 
+    def members(self, mesh: Mesh | AbstractMesh) -> list[list[int]]:
+        """For each group, its positions in the mesh, by rank."""
+        group_of, rank_of = self.layout(mesh)
+        order = np.lexsort((rank_of, group_of))
+        return [part.tolist() for part in np.split(order, np.bincount(group_of).cumsum()[:-1])]
+
+    def of_positions(self, mesh: Mesh, members: Sequence[Sequence[int]]) -> "Group":
+        """Other groups for the same op. They span all axes, so each can have its own shape."""
+        index_groups = tuple(map(tuple, members))
+        return replace(self, axes=mesh.axis_names, size=len(members[0]), index_groups=index_groups)
+
     def _split_axis(self) -> tuple[np.ndarray, np.ndarray]:
         """For each index along the axes: its index group, and its place in that."""
         places = sorted(

@@ -93,6 +93,11 @@ def manual_axes_of(ctx: Any) -> frozenset[Hashable]:
     return ctx.module_context.axis_context.manual_axes
 
 
+@_for_tracing
+def is_for_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
 @_needed_for("send and recv with axis_name=None")
 def is_for_one_device(ctx: Any) -> bool:
     context = ctx.module_context.axis_context
@@ -248,7 +253,7 @@ def can_call_back_when_partitioning(ctx: Any) -> bool:
     context = ctx.module_context
     has_mesh = getattr(context.axis_context, "abstract_mesh", True) is not None
     has_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
-    return has_mesh and has_shardy and not context.lowering_parameters.for_export
+    return has_mesh and has_shardy and not is_for_export(ctx)
 
 
 @_for_partitioning

@@ -1,7 +1,7 @@
 """Gives a primitive its two lowerings: a custom call, and a lax expression.
 
 Both are ordinary JAX functions of the primitive's operands and parameters. The native one takes a
-`NativeCall` first.
+`NativeCall` first. Some primitives also have a form that mixes the two, which takes a `TwoLevels`.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from jax.sharding import Mesh
 
 from jaxcoll._src.core import groups, jax_private, routes, storage, tracing
 from jaxcoll._src.core.groups import Group
+from jaxcoll._src.core.levels import Levels
 
 TARGET_PREFIX = "jaxcoll_v1_"
 
@@ -101,6 +102,38 @@ class NativeCall:
         )
         outputs = backend.isolate(outputs[: len(results)])
         return [y.astype(dtype) for y, (_, dtype) in zip(outputs, results, strict=True)]
+
+
+@dataclass(frozen=True)
+class TwoLevels:
+    """The parts of a group that spans hosts."""
+
+    within: NativeCall  # among the devices of one host
+    between: Group  # for lax: the devices that have the same place on their hosts
+    split: Levels
+
+    @classmethod
+    def of(cls, group: Group, split: Levels, mesh: Mesh) -> "TwoLevels":
+        # Errors count the ranks of the host, so the name says that.
+        within = group.of_positions(mesh, split.within).named(f"{group.op} within a host")
+        call = NativeCall(within, groups.place(within, mesh), "cpu", False, mesh)
+        return cls(call, group.of_positions(mesh, split.between), split)
+
+    def to_host_order(self, x: jax.Array, axis: int) -> jax.Array:
+        """Takes `axis` from the order of the ranks to that of the hosts and the places on them."""
+        return self._reorder(x, axis, inverse=False)
+
+    def to_rank_order(self, x: jax.Array, axis: int) -> jax.Array:
+        return self._reorder(x, axis, inverse=True)
+
+    def _reorder(self, x: jax.Array, axis: int, inverse: bool) -> jax.Array:
+        if self.split.is_host_by_host:
+            return x
+        ranks = self.split.ranks.reshape(len(self.split.ranks), -1)
+        group_of = np.argsort(self.split.positions, axis=None) // ranks.shape[1]
+        orders = (np.argsort(ranks) if inverse else ranks)[group_of].astype(np.int32)
+        own = lax.dynamic_index_in_dim(orders, _partition_id_p.bind(), keepdims=False)
+        return jax.numpy.take(x, own, axis, mode="clip")
 
 
 def _int64s(values: Sequence[int]) -> ir.Attribute:
@@ -201,6 +234,7 @@ class _Lowerings:
     primitive: Primitive
     native: Callable[..., Any]
     fallback: Callable[..., Any] | None
+    in_two_levels: Callable[..., Any] | None
     is_local: bool
     crosses: Sequence[str] | None
     partition: Partition | None
@@ -221,15 +255,27 @@ class _Lowerings:
             return mlir.lower_fun(lambda *_: [ad.zeros_like_aval(y) for y in ctx.avals_out])(
                 ctx, *operands
             )
+        rest = set() if mesh is None else set(mesh.axis_names) - jax_private.manual_axes_of(ctx)
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
         use = routes.Use(
-            self.primitive.name, is_pure, self.is_local, ctx.avals_in, params, mesh, platform
+            self.primitive.name,
+            is_pure,
+            self.is_local,
+            ctx.avals_in,
+            params,
+            mesh,
+            platform,
+            has_two_levels=self.in_two_levels is not None,
+            is_exported=jax_private.is_for_export(ctx),
+            automatic_axes=sorted((a for a in rest - set(explicit) if mesh.shape[a] > 1), key=str),
         )
         route = routes.choose(use)
         _log.debug("%s on %s takes %s: %s", group.op, platform, route.way.value, route.reason)
         call = None
-        if route.way is routes.Way.NATIVE:
+        if uses_handlers := route.way is not routes.Way.LAX:
             jax_private.depends_on_devices(self.primitive)  # raises what `register` held back
             routes.BACKENDS[platform].prepare(group, mesh)
+        if route.way is routes.Way.NATIVE:
             sharers = _devices_in_process(ctx) if group.is_alone else 1
             placement, order = groups.place(group, mesh), self._order(platform, ctx)
             call = NativeCall(group, placement, platform, not is_pure, mesh, sharers, order)
@@ -237,12 +283,14 @@ class _Lowerings:
             return self.partition(ctx, operands, call, platform, **params)
         if call is not None:
             function = partial(self.native, call, **params)
+        elif route.split is not None:
+            assert self.in_two_levels is not None
+            function = partial(self.in_two_levels, TwoLevels.of(group, route.split, mesh), **params)
         else:
             assert self.fallback is not None
             function = partial(self.fallback, **params)
-        rest = set() if mesh is None else set(mesh.axis_names) - jax_private.manual_axes_of(ctx)
         # lax's reduce-scatter cannot take explicit shardings either.
-        if rest and (call is not None or jax.sharding.get_abstract_mesh().explicit_axes):
+        if rest and (uses_handlers or explicit):
             crossed = None if self.crosses is None else [params[name] for name in self.crosses]
             function = fully_manual(function, rest, crossed)
         return lower_untracked(function, ctx, *operands)
@@ -267,6 +315,7 @@ def register(
     native: Callable[..., Any],
     fallback: Callable[..., Any] | None,
     *,
+    in_two_levels: Callable[..., Any] | None = None,
     is_local: bool = False,
     crosses: Sequence[str] | None = None,
     partition: Partition | None = None,
@@ -274,9 +323,9 @@ def register(
     """The primitive has a parameter `group`. One without a fallback has side effects.
 
     If it has one operand, `crosses` names the parameters that are dimensions it moves data along.
-    One that `is_local` talks to no peer. With `partition`, that calls `native` or `fallback`.
+    One that `is_local` talks to no peer. With `partition`, that calls the forms itself.
     """
-    lowerings = _Lowerings(primitive, native, fallback, is_local, crosses, partition)
+    lowerings = _Lowerings(primitive, native, fallback, in_two_levels, is_local, crosses, partition)
     mlir.register_lowering(primitive, partial(lowerings.lower, "other"))
     for platform in routes.BACKENDS:
         mlir.register_lowering(primitive, partial(lowerings.lower, platform), platform=platform)

@@ -1,4 +1,4 @@
-"""Gives each use of an op its route, a native handler or lax, and the reason."""
+"""Gives each use of an op its route, a native handler, lax or both, and the reason."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,13 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxcoll import _native
-from jaxcoll._src.core import hosts
+from jaxcoll._src.core import hosts, levels, tracing
 from jaxcoll._src.core.groups import Group
 
 
 class Way(enum.Enum):
     NATIVE = "native"
+    TWO_LEVELS = "two levels"  # a native handler within each host, and lax between the hosts
     LAX = "lax"
 
 
@@ -24,6 +25,7 @@ class Way(enum.Enum):
 class Route:
     way: Way
     reason: str
+    split: levels.Levels | None = None  # with two levels
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Use:
     params: Mapping[str, Any]
     mesh: Mesh | AbstractMesh | None
     platform: str
+    has_two_levels: bool = False
+    is_exported: bool = False
+    automatic_axes: Sequence[Any] = ()  # those along which only the compiler knows the shardings
 
     @property
     def group(self) -> Group:
@@ -103,9 +108,30 @@ def choose(use: Use) -> Route:
             return Route(Way.NATIVE, "the group shares memory")
     if not use.has_lax_form:
         raise ValueError(f"{group.op}: {obstacle}, and this op has no lax form")
+    if (split := _split(use)) is not None:
+        if (why_not := _why_one_level(use)) is None:
+            reason = f"the group has {split.per_host} devices on each of {split.hosts} hosts"
+            return Route(Way.TWO_LEVELS, reason, split)
+        obstacle += f", and {why_not}"
     if group.backend == "native":
         raise ValueError(f"{group.op}: JAXCOLL_BACKEND=native, but {obstacle}. Use auto or lax")
     return Route(Way.LAX, obstacle)
+
+
+def _split(use: Use) -> levels.Levels | None:
+    """It follows from the mesh and from `initialize`, so all processes find the same."""
+    if not (use.has_two_levels and use.platform == "cpu" and isinstance(use.mesh, Mesh)):
+        return None
+    owners = [device.process_index for device in use.mesh.devices.flat]
+    return levels.split(use.group.members(use.mesh), owners)
+
+
+def _why_one_level(use: Use) -> str | None:
+    if use.is_exported or any(tracing.is_symbolic(*x.shape) for x in use.operands):
+        return "an exported program may be loaded onto other hosts"
+    if use.automatic_axes:
+        return f"a handler would need its operands replicated along {tuple(use.automatic_axes)}"
+    return None
 
 
 def _why_no_shared_memory(group: Group, mesh: Mesh | AbstractMesh | None) -> str | None:

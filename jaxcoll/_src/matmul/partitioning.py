@@ -281,5 +281,11 @@ def _lower(
     return results
 
 
-lowering.register(primitive.matmul_p, primitive.native, primitive.fallback, partition=_lower)
+lowering.register(
+    primitive.matmul_p,
+    primitive.native,
+    primitive.fallback,
+    in_two_levels=primitive.fallback,
+    partition=_lower,
+)
 jax_private.allow_export(primitive.TARGET)

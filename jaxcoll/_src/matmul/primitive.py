@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding
 
-from jaxcoll._src.collectives import gather
+from jaxcoll._src.collectives import gather, reduce
 from jaxcoll._src.core import checks, groups, jax_private, lowering, shardings, tracing
 from jaxcoll._src.core.groups import Group
 from jaxcoll._src.matmul import products, scaling
@@ -104,15 +104,21 @@ def _decodable(values: jax.Array) -> jax.Array:
 
 def fallback(platform: str, x: Operands, group: Group, form: Form) -> list[jax.Array]:
     if not group.is_alone:
-        return around_collective(x, group, form)
+        routes_sum = platform == "cpu" and group.backend != "lax"
+        return around_collective(x, group, form, routes_sum)
     if x.num_rows is not None:
         x = x._replace(num_rows=x.num_rows + products.rows_in_range(x.num_rows, x, group))
     multiply = products.by_definition if platform == "cpu" else products.on_tensor_cores
     return [products.finish(multiply(x, form), x, group, form)]
 
 
-def around_collective(x: Operands, group: Group, form: Form) -> list[jax.Array]:
-    """A fused op as a collective and a matmul without a group, which takes its own route."""
+def around_collective(
+    x: Operands, group: Group, form: Form, routes_sum: bool = False
+) -> list[jax.Array]:
+    """A fused op as a collective and a matmul without a group, which takes its own route.
+
+    So does a gather, and with `routes_sum` a sum. That is how these come to have two levels.
+    """
     alone = replace(groups.alone(group.op), backend=group.backend)
     own = replace(form, collective="none", dimension=0, average=False, return_gathered=False)
     own = replace(own, out_sharding=None, partial_dtype=F32)
@@ -127,8 +133,13 @@ def around_collective(x: Operands, group: Group, form: Form) -> list[jax.Array]:
         x = x._replace(num_rows=_checked_rows(x, group))
     operands, own = products.bare(x, own)
     own = replace(own, out_dtype=form.partial_dtype if group.size > 1 else F32)
-    (y,) = bind(operands._replace(num_rows=None), alone, own)
-    if form.scatters:
+    # With num_rows the sum waits for their check, so no host enters it while another fails.
+    (y,) = bind(operands if routes_sum else operands._replace(num_rows=None), alone, own)
+    if routes_sum and form.scatters:
+        y = gather.psum_scatter_p.bind(y.astype(F32), group=group, axis=form.dimension)
+    elif routes_sum:
+        y = reduce.psum_p.bind(y.astype(F32), group=group, kind="sum")
+    elif form.scatters:
         y = lax.psum_scatter(y, group.axes, scatter_dimension=form.dimension, tiled=True)
     else:
         y = lax.psum(y, group.axes)

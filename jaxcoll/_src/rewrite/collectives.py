@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxcoll._src.core.groups import Placement
+from jaxcoll._src.core.levels import Levels
 from jaxcoll._src.rewrite import arrays, calls, placing, schema, widening
 from jaxcoll._src.rewrite.arrays import Array
 from jaxcoll._src.rewrite.graph import LeftAlone, Node
@@ -31,6 +32,7 @@ class Plan:
     placement: Placement
     kind: str | None = None  # of a reduction
     sources: Sequence[int] = ()  # of a permutation
+    split: Levels | None = None  # if the groups span hosts; `placement` is then within each host
 
     @property
     def ranks(self) -> int:
@@ -67,7 +69,20 @@ def plan(node: Node) -> Plan:
         placement, sources = placing.place_pairs(node)
         return Plan(node.opcode, placement, sources=sources)
     kind = _kind(node, {x.type for x in operands}) if node.proto.called_computation_ids else None
-    return Plan(node.opcode, placing.place(node), kind)
+    if node.opcode == "all-to-all" or (split := placing.split(node)) is None:
+        return Plan(node.opcode, placing.place(node), kind)
+    if node.opcode != "all-reduce":
+        _check_pieces(node, split, [*operands, *filter(None, results)])
+    return Plan(node.opcode, placing.place_in(node, split.within), kind, split=split)
+
+
+def _check_pieces(node: Node, split: Levels, arrays: Sequence[Array]) -> None:
+    """The pass only reshapes, so the pieces must lie one after another, in a regular order."""
+    if not (split.is_host_by_host or split.hosts_take_turns):
+        raise LeftAlone("a group spans hosts, in an irregular order")
+    dimension = node.proto.dimensions[0]
+    if any(dimension in array.long_order[1:] for array in arrays):
+        raise LeftAlone("a group spans hosts, and its pieces are not contiguous")
 
 
 def _result_shapes(node: Node) -> Sequence[schema.Shape]:
@@ -104,7 +119,7 @@ def rewrite(node: Node, how: Plan, fetcher: Fetcher) -> list[Collective]:
         parts = [
             y.array.astype(x.array.type).shape() for x, y in zip(operands, results, strict=True)
         ]
-        last = _emit(node, how, operands, arrays.tuple_shape(parts), ())
+        last = emit(node, how, operands, arrays.tuple_shape(parts), ())
         outputs, made = [home.element(last, index) for index in range(len(parts))], []
     else:
         made = _emit_each(node, how, operands, results)
@@ -138,28 +153,29 @@ def _emit_each(
         dimension = order.index(node.proto.dimensions[0]) if node.proto.dimensions else -1
         # Each also takes the result of the one before, so that all devices run them in one order.
         inputs = [node.home.view(operand, before), *(earlier.call for earlier in made[-1:])]
-        call = _emit(node, how, inputs, after, _params(how, dimension))
+        call = emit(node, how, inputs, after, params_of(how, dimension))
         made.append(Collective(call, how, dimension))
     return made
 
 
-def _params(how: Plan, dimension: int) -> Sequence[int]:
+def params_of(how: Plan, dimension: int) -> Sequence[int]:
     if how.kind is not None:
         return dimension, _CODES.index(how.kind)
     return how.sources or (-1, dimension)
 
 
-def _emit(
+def emit(
     node: Node,
     how: Plan,
     operands: Sequence[Node],
     result: Array | schema.Shape,
     params: Sequence[int],
+    why: str = "the group shares memory",
 ) -> Node:
     attributes: calls.Attributes = {
         "name": how.opcode,
         "detail": how.kind or "",
         "params": params,
-        "why": "the group shares memory",
+        "why": why,
     }
     return calls.emit(node, _TARGETS[how.opcode], operands, result, how.placement, attributes)

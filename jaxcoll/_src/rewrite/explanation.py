@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxcoll._src.core import jax_private, settings
-from jaxcoll._src.rewrite import collectives, dots, hlo, schema, switch
+from jaxcoll._src.rewrite import collectives, dots, hlo, schema, switch, two_levels
 from jaxcoll._src.rewrite.arrays import Array
 from jaxcoll._src.rewrite.graph import LeftAlone, Node, Program
 
@@ -44,7 +44,7 @@ def _rows(program: Program) -> Iterator[tuple[str, ...]]:
             why = said.get("why", "the program calls it")
             yield said["name"], _types(node.operands[1:3], said), _scope(node), "jaxcoll", why
         elif node.opcode in collectives.OPCODES:
-            why = _why_not(collectives.plan, node)
+            why = two_levels.reason(node) or _why_not(collectives.plan, node)
             yield node.opcode, _types(node.operands), _scope(node), "XLA", why
         elif dots.has_dot(node):
             why = _why_not(dots.plan, node)

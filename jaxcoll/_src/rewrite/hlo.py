@@ -1,4 +1,4 @@
-"""Reads what XLA spells in several ways: a module's devices, groups, and a call's attributes."""
+"""Reads and writes what XLA spells in several ways: devices, groups, and a call's attributes."""
 
 import math
 from typing import Any
@@ -24,6 +24,16 @@ def groups_of(collective: schema.Instruction) -> list[list[int]]:
         return order.reshape(iota.num_replica_groups, -1).tolist()
     listed = collective.collective_device_list.replica_groups or collective.replica_groups
     return [list(group.replica_ids) for group in listed]
+
+
+def set_groups(collective: schema.Instruction, groups: list[list[int]]) -> None:
+    collective.ClearField("mesh_axes_replica_group_list")
+    collective.ClearField("iota_collective_device_list")
+    collective.ClearField("collective_device_list")
+    collective.ClearField("replica_groups")
+    for group in groups:
+        collective.collective_device_list.replica_groups.add(replica_ids=group)
+    collective.use_global_device_ids = True
 
 
 def _iota(dims: Any, permutation: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxcoll import _native
-from jaxcoll._src.core import hosts
+from jaxcoll._src.core import hosts, levels
 from jaxcoll._src.core.groups import Placement
 from jaxcoll._src.rewrite import hlo
 from jaxcoll._src.rewrite.graph import LeftAlone, Node
@@ -23,7 +23,14 @@ def devices_on_this_host(devices: Sequence[int]) -> int:
 
 
 def place(collective: Node) -> Placement:
-    return _placement(collective, _groups(collective))
+    return place_in(collective, _groups(collective))
+
+
+def split(collective: Node) -> levels.Levels | None:
+    """None unless its groups have two levels."""
+    groups = _groups(collective)
+    _check(collective, groups)
+    return levels.split(groups, processes_of(collective.home.program.devices))
 
 
 def place_pairs(permute: Node) -> tuple[Placement, list[int]]:
@@ -41,7 +48,7 @@ def place_pairs(permute: Node) -> tuple[Placement, list[int]]:
     groups = [sorted(group) for member, group in linked.items() if member == min(group)]
     if len(set(map(sources, groups))) > 1:  # a call has one list of sources for all its groups
         groups = [everyone]
-    return _placement(permute, groups), list(sources(groups[0]))
+    return place_in(permute, groups), list(sources(groups[0]))
 
 
 def _groups(collective: Node) -> list[list[int]]:
@@ -51,18 +58,24 @@ def _groups(collective: Node) -> list[list[int]]:
     return [everyone]  # its groups are of replicas, each with all partitions
 
 
-def _placement(collective: Node, groups: list[list[int]]) -> Placement:
+def _check(collective: Node, groups: list[list[int]]) -> None:
     program = collective.home.program
     partitions = program.module.device_assignment.computation_devices
     if not collective.proto.HasField("channel_id") or len(partitions) != len(program.devices):
         raise LeftAlone("it is between replicas, not between the devices of a mesh")
-    places = sorted((m, index, rank) for index, g in enumerate(groups) for rank, m in enumerate(g))
-    if not places or [member for member, _, _ in places] != list(range(len(program.devices))):
+    members = sorted(member for group in groups for member in group)
+    if not members or members != list(range(len(program.devices))):
         raise LeftAlone("its groups do not have each device once")
+
+
+def place_in(collective: Node, groups: list[list[int]]) -> Placement:
+    _check(collective, groups)
+    program = collective.home.program
     if (largest := max(map(len, groups))) > _native.MAX_RANKS:
         raise LeftAlone(f"a group of {largest} ranks is over the limit of {_native.MAX_RANKS}")
     owners = processes_of(program.devices)
     if not all(hosts.share_a_host("enable", [owners[m] for m in group]) for group in groups):
         raise LeftAlone("a group spans hosts, which share no memory")
+    places = sorted((m, index, rank) for index, g in enumerate(groups) for rank, m in enumerate(g))
     _, group_of, rank_of = zip(*places, strict=True)
     return Placement(tuple(program.devices), group_of, rank_of)

@@ -9,7 +9,16 @@ import jax
 
 from jaxcoll import _native
 from jaxcoll._src.core import hosts, jax_private, settings
-from jaxcoll._src.rewrite import collectives, dots, hlo, pairs, pipeline, placing, schema
+from jaxcoll._src.rewrite import (
+    collectives,
+    dots,
+    hlo,
+    pairs,
+    pipeline,
+    placing,
+    schema,
+    two_levels,
+)
 from jaxcoll._src.rewrite.graph import LeftAlone, Node, Program
 from jaxcoll._src.rewrite.sources import Fetcher
 
@@ -90,7 +99,10 @@ def _rewrite(program: Program) -> bool:
         products: list[dots.Product] = []
         for node in computation.live():
             if node.opcode in collectives.OPCODES and (how := _unless_left(collectives.plan, node)):
-                exchanges += collectives.rewrite(node, how, fetcher)
+                if how.split is None:
+                    exchanges += collectives.rewrite(node, how, fetcher)
+                else:
+                    two_levels.rewrite(node, how, how.split)
         for node in computation.live():
             if dots.has_dot(node) and (form := _unless_left(dots.plan, node)):
                 products.append(dots.rewrite(node, form, fetcher))
