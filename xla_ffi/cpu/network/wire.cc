@@ -150,6 +150,7 @@ bool Wire::progress(Lock& lock) {
 
 // What arrived whole before a break is still delivered.
 void Wire::deliver(Peer& peer, Lock& lock) {
+  const auto index = static_cast<int>(&peer - peers_.data());
   try {
     while (peer.body == Peer::Body::kArrived ||
            (peer.body == Peer::Body::kNone && peer.arrived.contains(peer.opened))) {
@@ -160,14 +161,17 @@ void Wire::deliver(Peer& peer, Lock& lock) {
       }
     }
   } catch (const std::exception& error) {
+    // An empty letter says so. UCX alone would take most of a minute to tell the peer.
+    unlocked(lock, [&] { send(index, {}, {}); });
     fail(peer, error.what());
   }
   if (peer.fault.empty()) return;
   disconnect(peer);
-  unlocked(lock, [&] { reader_.broken(static_cast<int>(&peer - peers_.data()), peer.fault); });
+  unlocked(lock, [&] { reader_.broken(index, peer.fault); });
 }
 
 void Wire::open(Peer& peer, const Arrival& arrival, Lock& lock) {
+  if (arrival.head.empty()) throw Error("it could not accept a letter, and ended the connection");
   const auto index = static_cast<int>(&peer - peers_.data());
   unlocked(lock, [&] { peer.delivery = reader_.open(index, arrival.head, arrival.bytes); });
   const auto [to, bytes] = peer.delivery.body;
