@@ -19,10 +19,6 @@ std::atomic<Network*> opened_network{nullptr};
 
 }  // namespace
 
-void require_of_letter(bool is_sound, const char* what) {
-  if (!is_sound) throw Error("it sent a letter with a bad ", what);
-}
-
 std::optional<std::string> FarProcess::how_ended() const {
   if (life_ == Life::kExited) return cat("process ", index, " on host ", host, " ", last_words_);
   if (!is_lost_) return std::nullopt;

@@ -13,6 +13,7 @@
 #include "cpu/network/wire.h"
 #include "cpu/runtime/heap.h"
 #include "cpu/runtime/letters.h"
+#include "protocol/error.h"
 
 namespace jaxcoll {
 
@@ -126,6 +127,8 @@ class Network : Wire::Reader {
 };
 
 // Throws unless `is_sound`. For what a letter says, which no process of the job gets wrong.
-void require_of_letter(bool is_sound, const char* what);
+inline void require_of_letter(bool is_sound, const char* what) {
+  if (!is_sound) throw Error("it sent a letter with a bad ", what);
+}
 
 }  // namespace jaxcoll
