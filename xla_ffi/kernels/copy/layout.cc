@@ -11,10 +11,34 @@
 namespace jaxcoll {
 namespace {
 
+#ifdef __x86_64__
+constexpr size_t kLine = 64;
+
+// On these Xeons a core has so few streaming stores in flight that prefetching is a fifth faster.
+bool streams_slowly() {
+  return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+         __builtin_cpu_is("cooperlake");
+}
+
+void copy_prefetching(std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr size_t kAhead = 16 * kLine;
+  size_t done = 0;
+  for (; done + kAhead < bytes; done += kLine) {
+    __builtin_prefetch(from + done + kAhead);
+    __builtin_prefetch(to + done + kAhead);
+    std::memcpy(to + done, from + done, kLine);
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+}
+#endif
+
 void copy_run(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] Stores stores) {
 #ifdef __x86_64__
-  constexpr size_t kLine = 64;
   if (stores == Stores::kStreaming && bytes >= 64 * kLine) {
+    if (streams_slowly()) {
+      copy_prefetching(to, from, bytes);
+      return;
+    }
     size_t done = -reinterpret_cast<uintptr_t>(to) % kLine;
     std::memcpy(to, from, done);
     for (; done + kLine <= bytes; done += kLine) {
