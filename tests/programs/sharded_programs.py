@@ -268,14 +268,25 @@ def _outcome(program, lowered):
     return compiled, [np.asarray(shard.data) for y in results for shard in y.addressable_shards]
 
 
+def _cases(seeds):
+    """Each program with XLA's own results. A rare one that XLA cannot compile gives way."""
+    for seed in seeds:
+        lowered = _lowered(program := RandomProgram(seed))
+        try:
+            yield program, lowered, _outcome(program, lowered)[1]
+        except jax.errors.JaxRuntimeError as error:
+            if "Inconsistent conditional sharding" not in str(error):
+                raise
+            yield from _cases([seed + 1_000_000])
+
+
 def compare(seeds):
     """Returns how often each op took each route."""
-    cases = [(program, _lowered(program)) for program in map(RandomProgram, seeds)]
-    expected = [_outcome(*case)[1] for case in cases]
+    cases = list(_cases(seeds))
     routes = Counter()
     jaxcoll.enable()
     try:
-        for (program, lowered), wanted in zip(cases, expected, strict=True):
+        for program, lowered, wanted in cases:
             # These dots are too small to gain, so most programs overrule that judgement.
             judge = gains.judge if program.seed % 4 == 0 else lambda problem: "the test says so"
             with mock.patch.object(gains, "judge", judge):
