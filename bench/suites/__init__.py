@@ -35,7 +35,7 @@ SUITES = {
     "experts": Suite("dispatch and combine against a padded all_to_all"),
     "ragged": Suite("ragged_dot against lax, dense dots and reading the weights"),
     "expert_layer": Suite("a whole expert layer and its gradient against plain JAX"),
-    "llama": Suite("SmolLM2's tokens a second with 8-bit weights against plain JAX"),
+    "llama": Suite("a Llama's tokens a second with 8-bit weights against plain JAX"),
     "llama_accuracy": Suite("how often SmolLM2's top token stays that of f32"),
     "training": Suite("a Flax model's loss with compute_dtype against bf16's"),
     "scaling": Suite("the time for ten times larger messages"),

@@ -33,6 +33,10 @@ def import_torch(session: Session) -> Any:
     except ImportError:
         session.note("torch: not installed, so not measured")
         return None
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        # PyTorch would multiply in a scalar loop, for minutes.
+        session.note("torch: not measured, since its oneDNN has no bf16 matmul for this CPU")
+        return None
     session.note(f"torch: {torch.__version__}")
     torch.set_num_threads(1)
     return torch

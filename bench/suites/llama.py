@@ -1,9 +1,8 @@
-"""SmolLM2-135M at batch 1, with 8-bit weights on two devices. The best JAX is the fastest of the
-same model in f32 and bf16; reading is one pass over as many bytes as the 8-bit weights have."""
+"""A Llama of SmolLM2-135M's sizes at batch 1, with random 8-bit weights on two devices. The best
+JAX is the fastest of the same model in f32 and bf16; reading is one pass over as many bytes as the
+8-bit weights have."""
 
-import os
 from collections.abc import Callable
-from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -17,8 +16,8 @@ from bench.session import Session
 from examples.llama import checkpoint
 from examples.llama.layers import DTYPES, Fused, Plain
 from examples.llama.model import Model
-from examples.llama.text import Text
 
+SMOL = checkpoint.Config(49152, 576, 1536, layers=30, heads=9, kv_heads=3, head_size=64)
 ROOM_TO_ANSWER = 64
 
 # The layers and the devices. Of the eight such forms, these have won a prefill or a decode, or come
@@ -30,23 +29,6 @@ PLAIN = {
     "bf16, (N, K), 2 devices": (Plain(jnp.bfloat16), 2),
     "bf16, (K, N), 2 devices": (Plain(jnp.bfloat16, inputs_first=True), 2),
 }
-
-
-def load(session: Session) -> tuple[checkpoint.Checkpoint, list[int]] | None:
-    """The checkpoint, and the tokens of a paragraph and of Python's reference.
-
-    BENCH_LLAMA may name a folder.
-    """
-    if session.mode == "check":
-        small = checkpoint.random(checkpoint.Config(layers=1))
-        return small, np.random.default_rng(0).integers(small.config.vocabulary, size=32).tolist()
-    try:
-        folder = checkpoint.fetch(os.environ.get("BENCH_LLAMA", checkpoint.DEFAULT))
-        text = "\n\n".join([quality.PARAGRAPH, topics["execmodel"], topics["objects"]])
-        return checkpoint.load(folder), Text(folder).encode(text, as_chat=False)
-    except (ImportError, OSError) as error:
-        session.note(f"Llama: not measured, since it cannot be loaded ({type(error).__name__})")
-        return None
 
 
 def _steps(model: Model, prompt: list[int], following: int) -> dict[str, Callable[[], Any]]:
@@ -62,15 +44,14 @@ def _steps(model: Model, prompt: list[int], following: int) -> dict[str, Callabl
 
 
 def run(session: Session) -> None:
-    if (loaded := load(session)) is None:
-        return
-    trained, text = loaded
-    length = session.pick(128, check=8)
+    config = session.pick(SMOL, check=checkpoint.Config(layers=1))
+    weights, length = checkpoint.random(config), session.pick(128, check=8)
+    text = np.random.default_rng(0).integers(config.vocabulary, size=length + 1).tolist()
     usual = {
-        name: Model(trained, *how)
+        name: Model(weights, *how)
         for name, how in list(PLAIN.items())[: session.pick(None, check=1)]
     }
-    ours = {name: Model(trained, Fused(DTYPES[name]), 2) for name in ("int8", "fp8")}
+    ours = {name: Model(weights, Fused(DTYPES[name]), 2) for name in ("int8", "fp8")}
     steps = {name: _steps(m, text[:length], text[length]) for name, m in (usual | ours).items()}
     has_amx = machine.describe()["vector path"] == "amx"
 

@@ -2,20 +2,42 @@
 its perplexity. Activations are bf16, and 8-bit weights have a scale for each output channel.
 The likeliest 16 tokens are scored again with the original head, as in the timed model."""
 
+import os
+from pydoc_data.topics import topics
+
 import numpy as np
 
+from bench.gpt2 import quality
 from bench.results import Ratio, Row
 from bench.session import Session
-from bench.suites.llama import load
+from examples.llama import checkpoint
 from examples.llama.layers import DTYPES, Fused, Layers, Plain
 from examples.llama.model import Model
+from examples.llama.text import Text
 
 TARGETS = {"int8": 0.97}
 PERPLEXITY_LIMIT = 0.05
 
 
+def _load(session: Session) -> tuple[checkpoint.Checkpoint, list[int]] | None:
+    """The checkpoint, and the tokens of a paragraph and of Python's reference.
+
+    BENCH_LLAMA may name a folder.
+    """
+    if session.mode == "check":
+        small = checkpoint.random(checkpoint.Config(layers=1))
+        return small, np.random.default_rng(0).integers(small.config.vocabulary, size=32).tolist()
+    try:
+        folder = checkpoint.fetch(os.environ.get("BENCH_LLAMA", checkpoint.DEFAULT))
+        text = "\n\n".join([quality.PARAGRAPH, topics["execmodel"], topics["objects"]])
+        return checkpoint.load(folder), Text(folder).encode(text, as_chat=False)
+    except (ImportError, OSError) as error:
+        session.note(f"Llama: not measured, since it cannot be loaded ({type(error).__name__})")
+        return None
+
+
 def run(session: Session) -> None:
-    if (loaded := load(session)) is None:
+    if (loaded := _load(session)) is None:
         return
     trained, text = loaded
     count, length = session.pick((8, 256), check=(2, 15))

@@ -22,14 +22,13 @@ from bench import machine, mpi, ranks
 from bench.ranks import AXIS
 from bench.session import Session
 from bench.suites import processes
+from bench.suites.llama import SMOL
 from bench.unchanged import DATA_PARALLEL, NEVER_UNDER, Case, measure, normal
 from examples.flax.model import Sizes
 from examples.flax.training import DOTS, Trainer
 from examples.llama import checkpoint
 from examples.llama.layers import Plain
 from examples.llama.model import Model
-
-SMOL = checkpoint.Config(49152, 576, 1536, layers=30, heads=9, kv_heads=3, head_size=64)
 
 
 def _on(*spec: Any, devices: int = 2) -> jax.NamedSharding:
