@@ -337,6 +337,18 @@ def test_a_rank_that_skips_a_call_is_named_and_the_next_call_works(monkeypatch):
     assert list(following) == [60, 60, 60]
 
 
+def test_ranks_that_time_out_together_do_not_blame_each_other(monkeypatch):
+    monkeypatch.setenv("JAXCOLL_TIMEOUT", "0.3")
+
+    def program(x, skip):
+        return lax.cond(skip, lambda: x, lambda: jaxcoll.all_gather(x, "x").sum(0))
+
+    mapped = on_each(program, make_mesh(4))
+    for _ in range(10):
+        with fails_at_run_time(r"waiting for rank 0 \(device 0\) to make"):
+            mapped(distinct(4), np.arange(4) == 0).block_until_ready()
+
+
 def test_ranks_in_different_ops_see_both(monkeypatch):
     monkeypatch.setenv("JAXCOLL_TIMEOUT", "0.3")
 

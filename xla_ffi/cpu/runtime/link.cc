@@ -352,7 +352,8 @@ Watch::Peer Link::peer(int rank) const {
   if (rank == group_.rank) return Peer::kUnneeded;
   // A rank also leaves our slot when it fails, so that says nothing while we need its own.
   if (goal_ == Goal::kClose) return meeting_.has_left(rank) ? Peer::kUnneeded : Peer::kMissing;
-  if (meeting_.doubts(rank)) return Peer::kMissing;
+  // A doubt delays only the agreement. Earlier, it shows a rank that is timing out as this one is.
+  if (goal_ == Goal::kAgreement && meeting_.doubts(rank)) return Peer::kMissing;
   const auto is_awaited = [rank](const Staged& source) {
     return source.rank == rank && !source.intake.has_chunk();
   };
