@@ -46,16 +46,19 @@ JAXCOLL_INLINE void prefetch_span(const std::byte* base, int64_t offset) {
   for (int64_t at = 0; at < kBytes; at += kCacheLine) prefetch(base, offset + at);
 }
 
-// Computes the dot products of kRows rows with a few columns at a time.
+// Computes the dot products of kRows rows with a few columns at a time. Those lie far apart, so
+// that each is part of a sequential stream: reading several in one page defeats the CPU's
+// prefetcher.
 template <DType kType, int kRows>
 class DotGroups {
  public:
-  explicit DotGroups(const Dots& work) : d_(work) {}
+  explicit DotGroups(const Dots& work)
+      : d_(work), groups_((work.columns + kColumns - 1) / kColumns) {}
 
   JAXCOLL_INLINE void run() {
     alignas(kCacheLine) std::byte slots[kIsFp8<kType> ? 2 * kMaxDotDepth * kColumns : 1];
     if constexpr (kIsFp8<kType>) fill(slots);
-    for (int64_t first = 0; first < d_.columns; first += kColumns) multiply(first, slots);
+    for (int64_t group = 0; group < groups_; ++group) multiply(group, slots);
   }
 
  private:
@@ -64,6 +67,7 @@ class DotGroups {
   static constexpr int64_t kLength = kStep * kLanes;
   using Sums = F32[kColumns][kRows];
 
+  JAXCOLL_INLINE int64_t member(int64_t group, int j) const { return group + j * groups_; }
   // Spare columns repeat the last.
   JAXCOLL_INLINE int64_t clamp(int64_t j) const { return lesser(j, d_.columns - 1); }
   JAXCOLL_INLINE const std::byte* column(int64_t j) const { return d_.b + clamp(j) * d_.b_stride; }
@@ -75,7 +79,9 @@ class DotGroups {
   JAXCOLL_INLINE void fill(std::byte* slot) const {
     for (const Stretch& stretch : d_.stretches) {
       for (int64_t k = stretch.depth.begin; k + kLength <= stretch.depth.end; k += kLength) {
-        for (int j = 0; j < kColumns; ++j, slot += 2 * kLength) stash<kType>(column(j) + k, slot);
+        for (int j = 0; j < kColumns; ++j, slot += 2 * kLength) {
+          stash<kType>(column(member(0, j)) + k, slot);
+        }
       }
     }
   }
@@ -108,12 +114,12 @@ class DotGroups {
 
   // Adds the `fresh` elements before `end`, by reaching back rather than past the end of a row.
   // Both sides are masked, since 0 * inf is NaN.
-  JAXCOLL_INLINE void short_step(int64_t first, int64_t end, int64_t fresh, Sums& sums) const {
+  JAXCOLL_INLINE void short_step(int64_t group, int64_t end, int64_t fresh, Sums& sums) const {
     const int64_t k = end - kPanel;
     JAXCOLL_UNROLL
     for (int j = 0; j < kColumns; ++j) {
       F32 b[2];
-      decode<kType>(column(first + j) + k * kSize<kType>, b);
+      decode<kType>(column(member(group, j)) + k * kSize<kType>, b);
       JAXCOLL_UNROLL
       for (int v = 0; v < 2; ++v) {
         const S32 keep = lane_numbers() >= static_cast<int32_t>(kPanel - fresh - v * kLanes);
@@ -126,13 +132,13 @@ class DotGroups {
     }
   }
 
-  JAXCOLL_INLINE void multiply(int64_t first, std::byte* slot) const {
+  JAXCOLL_INLINE void multiply(int64_t group, std::byte* slot) const {
     const std::byte* from[kColumns];
     const float* scales[kColumns];
     JAXCOLL_UNROLL
     for (int j = 0; j < kColumns; ++j) {
-      from[j] = column(first + j + (kIsFp8<kType> ? kColumns : 0));
-      scales[j] = scales_of(first + j);
+      from[j] = column(member(kIsFp8<kType> ? group + 1 : group, j));
+      scales[j] = scales_of(member(group, j));
     }
 
     Sums totals;
@@ -141,10 +147,7 @@ class DotGroups {
     const Stretch* const last = d_.stretches.end();
     int64_t k = s->depth.begin;
     // Stretches of one step, as with 32-wide block scales, leave room for the totals in registers.
-    // Such scales are many, and those of the next columns usually follow them.
-    const float* const later = scales_of(first + int64_t{2} * kColumns);
     for (; kSize<kType> == 1 && s != last && s->depth.end == k + kLength; ++s, k += kLength) {
-      prefetch(later, s->b_inner * kColumns * 4);
       JAXCOLL_UNROLL
       for (int j = 0; j < kColumns; ++j) {
         F32 sums[kRows] = {};
@@ -163,7 +166,7 @@ class DotGroups {
       while (__builtin_expect(k < end, 0)) {
         const int64_t fresh = lesser(end - k, kPanel);
         k += fresh;
-        short_step(first, k, fresh, sums);
+        short_step(group, k, fresh, sums);
       }
       JAXCOLL_UNROLL
       for (int j = 0; j < kColumns; ++j) add_scaled(sums[j], scales[j][s->b_inner], totals[j]);
@@ -171,16 +174,17 @@ class DotGroups {
 
     JAXCOLL_UNROLL
     for (int j = 0; j < kColumns; ++j) {
-      if (first + j == d_.columns) break;
+      if (member(group, j) >= d_.columns) break;
       JAXCOLL_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        float& out = d_.c[i * d_.c_stride + first + j];
+        float& out = d_.c[i * d_.c_stride + member(group, j)];
         out = sum_lanes(totals[j][i]) + (d_.accumulate ? out : 0);
       }
     }
   }
 
   const Dots d_;  // a copy cannot alias the stores
+  const int64_t groups_;
 };
 
 template <DType kType, int kRows>

@@ -25,6 +25,7 @@ JAXCOLL_INLINE void for_each_tile(int64_t m, const Body& body) {
 
 inline void stream_dots(const Work& w, const Block& block) {
   using Loop = void (*)(const Dots&);
+  constexpr int64_t kPrefetchBytes = 1536;
   const Gemm& p = w.p;
   const Loop* const by_rows = with_type(p.b.type, []<DType kType>() {
     static constexpr Loop kLoops[kTileRows] = {multiply_dots<kType, 1>, multiply_dots<kType, 2>,
@@ -40,7 +41,10 @@ inline void stream_dots(const Work& w, const Block& block) {
   dots.b_stride = b_stride(p);
   dots.scales = scale.values ? scale.values : &kUnscaled;
   dots.c_stride = p.n;
-  dots.ahead = (element_size(p.b) == 1 ? 8 : 4) * dots.b_stride;
+  // Whole columns, since a long one is read in several passes.
+  dots.ahead = dots.b_stride * (p.m <= kTileRows         ? 1 + kPrefetchBytes / dots.b_stride
+                                : element_size(p.b) == 1 ? 8
+                                                         : 4);
   for (int64_t k = 0; k < p.k; k += w.blocking.stretch) {
     dots.stretches = block.stretches.over({k, k + w.blocking.stretch});
     dots.accumulate = k > 0;
