@@ -323,13 +323,13 @@ def test_mistakes_are_found_while_tracing(call, error, message):
         on_each(call, make_mesh(2)).trace(distinct(2, 3))
 
 
+def gather_unless(x, skip):
+    return lax.cond(skip, lambda: x, lambda: jaxcoll.all_gather(x, "x").sum(0))
+
+
 def test_a_rank_that_skips_a_call_is_named_and_the_next_call_works(monkeypatch):
     monkeypatch.setenv("JAXCOLL_TIMEOUT", "0.3")
-
-    def program(x, skip):
-        return lax.cond(skip, lambda: x, lambda: jaxcoll.all_gather(x, "x").sum(0))
-
-    mapped = on_each(program, make_mesh(3))
+    mapped = on_each(gather_unless, make_mesh(3))
     skipping = mapped(distinct(3), np.array([False, False, True]))
     following = mapped(10 * distinct(3), np.zeros(3, bool))
     with fails_at_run_time(r"all_gather on rank .*timed out .* for rank 2 \(device 2\) to make"):
@@ -339,11 +339,7 @@ def test_a_rank_that_skips_a_call_is_named_and_the_next_call_works(monkeypatch):
 
 def test_ranks_that_time_out_together_do_not_blame_each_other(monkeypatch):
     monkeypatch.setenv("JAXCOLL_TIMEOUT", "0.3")
-
-    def program(x, skip):
-        return lax.cond(skip, lambda: x, lambda: jaxcoll.all_gather(x, "x").sum(0))
-
-    mapped = on_each(program, make_mesh(4))
+    mapped = on_each(gather_unless, make_mesh(4))
     for _ in range(10):
         with fails_at_run_time(r"waiting for rank 0 \(device 0\) to make"):
             mapped(distinct(4), np.arange(4) == 0).block_until_ready()

@@ -52,8 +52,7 @@ JAXCOLL_INLINE void prefetch_span(const std::byte* base, int64_t offset) {
 template <DType kType, int kRows>
 class DotGroups {
  public:
-  explicit DotGroups(const Dots& work)
-      : d_(work), groups_((work.columns + kColumns - 1) / kColumns) {}
+  explicit DotGroups(const Dots& work) : d_(work), groups_(ceil_div(work.columns, kColumns)) {}
 
   JAXCOLL_INLINE void run() {
     alignas(kCacheLine) std::byte slots[kIsFp8<kType> ? 2 * kMaxDotDepth * kColumns : 1];

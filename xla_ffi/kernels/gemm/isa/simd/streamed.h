@@ -42,9 +42,9 @@ inline void stream_dots(const Work& w, const Block& block) {
   dots.scales = scale.values ? scale.values : &kUnscaled;
   dots.c_stride = p.n;
   // Whole columns, since a long one is read in several passes.
-  dots.ahead = dots.b_stride * (p.m <= kTileRows         ? 1 + kPrefetchBytes / dots.b_stride
-                                : element_size(p.b) == 1 ? 8
-                                                         : 4);
+  const int64_t along_stream = 1 + kPrefetchBytes / dots.b_stride;
+  const int64_t into_next_step = element_size(p.b) == 1 ? 8 : 4;
+  dots.ahead = (p.m <= kTileRows ? along_stream : into_next_step) * dots.b_stride;
   for (int64_t k = 0; k < p.k; k += w.blocking.stretch) {
     dots.stretches = block.stretches.over({k, k + w.blocking.stretch});
     dots.accumulate = k > 0;
