@@ -11,6 +11,7 @@
 //
 // Those that scale the sums, and not the elements of `a`, also have:
 //
+//   kTypeOfA         the only one that it takes
 //   offset(type)     what part() adds to each code, if kHasOffset
 //   product(b, a)    starts a sum
 #pragma once
@@ -54,6 +55,7 @@ class Quads {
   static constexpr float kGain = 1;
   static constexpr bool kIsSlow = true;
 
+  static constexpr DType kTypeOfA = DType::kS8;
   static constexpr bool kHasOffset = kVectorBytes > 16;
   static constexpr int offset(DType type) {
     return !kHasOffset ? 0 : kBits == 8 ? 128 : nibble_table(type).offset;
@@ -120,6 +122,7 @@ class Pairs {
   static constexpr float kGain = 1;
   static constexpr bool kIsSlow = false;
 
+  static constexpr DType kTypeOfA = DType::kS8;
   static constexpr bool kHasOffset = false;
   static constexpr int offset(DType /*type*/) { return 0; }
 
@@ -159,6 +162,7 @@ class BF16Pairs {
   static constexpr int64_t kLongest = kExactDepth;
   static constexpr bool kIsSlow = true;
 
+  static constexpr DType kTypeOfA = DType::kBF16;
   static constexpr bool kHasOffset = false;
   static constexpr int offset(DType /*type*/) { return 0; }
 
@@ -245,9 +249,8 @@ class Floats {
 
 template <class Arithmetic>
 inline constexpr bool kScalesSums = requires { Arithmetic::offset(DType{}); };
-// The type of `a` that such a one takes.
-template <class Arithmetic>
-inline constexpr DType kTypeOfA = Arithmetic::kParts == 4 ? DType::kBF16 : DType::kS8;
+template <class Arithmetic, DType kType>
+inline constexpr bool kIsFor = requires { requires Arithmetic::kTypeOfA == kType; };
 
 // The words of a step in `b`, and its parts, of which a row of decoded `a` has as many.
 template <class Arithmetic>

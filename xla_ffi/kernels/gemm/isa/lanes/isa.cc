@@ -19,7 +19,7 @@ bool suits_types(const Gemm& p) {
   if (bits_of(p.b) != Arithmetic::kBits || (bits_of(p.b) == 8 && p.b.type != DType::kS8)) {
     return false;
   }
-  if constexpr (kScalesSums<Arithmetic> && kTypeOfA<Arithmetic> == DType::kBF16) {
+  if constexpr (kIsFor<Arithmetic, DType::kBF16>) {
     return p.a.type == DType::kBF16 && !p.b.scale.zero_points;
   } else if constexpr (kScalesSums<Arithmetic>) {
     // AVX-512 with VNNI has loops of its own for long stretches of int8.
@@ -46,7 +46,7 @@ bool suits_dots(const Gemm& p) {
   // Interleaving int8 costs more than converting it to f32, which the AVX2 loops do.
   if (!kIsTransposed && !is_packed(p.b) && !kHasVnni && p.m <= 2) return false;
   return p.transpose_b == kIsTransposed && suits_types<Arithmetic>(p) &&
-         p.m <= (kScalesSums<Arithmetic> && kTypeOfA<Arithmetic> == DType::kS8 ? 1 : 2) * kDotRows;
+         p.m <= (kIsFor<Arithmetic, DType::kS8> ? 1 : 2) * kDotRows;
 }
 
 template <class Arithmetic>

@@ -30,7 +30,7 @@ class LongDots {
  public:
   static constexpr int64_t kStretch = 128 / Arithmetic::kBits;
   // Each multiply loads a vector of `a`, which must fit the L1 cache, and each row takes registers.
-  static constexpr int64_t kMaxRows = kLanes == 16 && kTypeOfA<Arithmetic> == DType::kS8 ? 4 : 2;
+  static constexpr int64_t kMaxRows = kLanes == 16 && kIsFor<Arithmetic, DType::kS8> ? 4 : 2;
 
   static void decode_a(const Work& w) {
     Scratch memory;

@@ -142,7 +142,7 @@ void decode_rows(const Work& w) {
     for (int64_t i = 0; i < tile.size(); ++i) {
       const int64_t row = w.rows.begin + tile.begin + i;
       uint32_t* const out = a.parts(tile, *w.stretches.first) + i * kStepParts<Arithmetic>;
-      if constexpr (kScalesSums<Arithmetic> && kTypeOfA<Arithmetic> == DType::kBF16) {
+      if constexpr (kIsFor<Arithmetic, DType::kBF16>) {
         decode_bf16_row(w, row, tile.size(), out, a.terms(tile, *w.stretches.first) + i);
       } else if constexpr (kScalesSums<Arithmetic>) {
         decode_integer_row<Arithmetic>(w, row, tile.size(), out,
