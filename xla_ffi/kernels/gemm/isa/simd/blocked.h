@@ -31,9 +31,15 @@ template <int64_t kBytes>
 void stage(const Weights& b, const std::byte* in, int64_t columns, int64_t depth, std::byte* out) {
   const int64_t stride = b.stride;
   if (!b.is_transposed) {
-    __builtin_memset(out, 0, depth * kPanel * kBytes);
-    for (int64_t k = 0; k < depth; ++k) {
-      __builtin_memcpy(out + k * kPanel * kBytes, in + k * stride, columns * kBytes);
+    // The sums of spare columns are dropped, so a row may be read on into the next.
+    constexpr int64_t kRowBytes = kPanel * kBytes;
+    const int64_t whole = greater(0, depth - ceil_div(kRowBytes - columns * kBytes, stride));
+    for (int64_t k = 0; k < whole; ++k) {
+      __builtin_memcpy(out + k * kRowBytes, in + k * stride, kRowBytes);
+    }
+    __builtin_memset(out + whole * kRowBytes, 0, (depth - whole) * kRowBytes);
+    for (int64_t k = whole; k < depth; ++k) {
+      __builtin_memcpy(out + k * kRowBytes, in + k * stride, columns * kBytes);
     }
   } else if (stride % 2048 == 0) {
     // These rows share one or two cache sets, and the transpose visits each line four times.
