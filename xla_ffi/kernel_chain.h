@@ -32,7 +32,7 @@ class KernelChain {
       const Operand b{codes.data(), DType::kS8, {scales.data(), DType::kF32, {1, 1}}};
       const Gemm product{1, size, size, a, b, false, rows.data() + (step + 1) * n};
       // A plan depends on the values, so each step runs before the next is planned.
-      multiply(plans_.emplace_back(kernels::current_path(), product), make_team(1));
+      kernels::run_plan(plans_.emplace_back(kernels::current_path(), product), make_team(1));
     }
   }
   KernelChain(const KernelChain&) = delete;
@@ -40,15 +40,10 @@ class KernelChain {
 
   void run(int threads) const {
     const Team team = make_team(std::max(threads, 1));
-    for (const kernels::Plan& plan : plans_) multiply(plan, team);
+    for (const kernels::Plan& plan : plans_) kernels::run_plan(plan, team);
   }
 
  private:
-  static void multiply(const kernels::Plan& plan, const Team& team) {
-    const bool streams = plan.kernel().driver == kernels::Driver::kStreamed;
-    (streams ? kernels::run_streamed : kernels::run_blocked)(plan, team);
-  }
-
   const Matrix<float> rows_;
   const std::vector<Weight> weights_;
   std::deque<kernels::Plan> plans_;

@@ -12,6 +12,7 @@
 #include "plan_check.h"
 #include "quantize_check.h"
 #include "reduce_check.h"
+#include "slices_check.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -38,6 +39,7 @@ void test_products(const jaxcoll::kernels::Path& path) {
   check::path = &path;
   check::test_plans();
   check::test_packed();
+  check::test_slices();
   const std::string name = path.name;
   // The other kernels of these are those of the next path.
   if (name.ends_with("vnni") || name == "neondot" || name == "neoni8mm") {

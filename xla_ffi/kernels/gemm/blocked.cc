@@ -11,17 +11,17 @@ struct Grid {
 };
 
 // The cut of `c` with which the busiest worker finishes first.
-Grid choose_grid(const Gemm& p, const Blocking& blocking, int64_t workers) {
+Grid choose_grid(int64_t m, int64_t n, const Blocking& blocking, int64_t workers) {
   constexpr int64_t kMaxRounds = 8;  // of tasks, that the columns are cut to fill
   // Sums take some 8 KiB for each row of each worker.
   const int64_t max_rows =
       blocking.keeps_sums ? std::clamp(3072 / workers, blocking.max_rows / 4, blocking.max_rows)
                           : blocking.max_rows;
-  const int64_t row_units = ceil_div(p.m, blocking.row_unit);
-  const int64_t column_units = ceil_div(p.n, kColumnUnit);
-  const Grid fewest = {ceil_div(p.m, max_rows), ceil_div(p.n, blocking.max_columns)};
+  const int64_t row_units = ceil_div(m, blocking.row_unit);
+  const int64_t column_units = ceil_div(n, kColumnUnit);
+  const Grid fewest = {ceil_div(m, max_rows), ceil_div(n, blocking.max_columns)};
   const int64_t most_rows =
-      std::clamp(p.m / blocking.row_unit, fewest.rows, fewest.rows + workers - 1);
+      std::clamp(m / blocking.row_unit, fewest.rows, fewest.rows + workers - 1);
   // Spare tasks let a fast core take over from one that is shared or starts late.
   const int64_t min_rounds = workers > 1 ? kMaxRounds / 2 : 1;
   Grid best = fewest;
@@ -92,13 +92,13 @@ void run_task(const Plan& plan, Range rows, Range columns) {
 
 }  // namespace
 
-void run_blocked(const Plan& plan, const Team& team) {
+void run_blocked(const Plan& plan, Range columns, const Team& team) {
   const Gemm& p = plan.problem();
-  const int64_t workers = useful_workers(plan, team);
-  const Grid grid = choose_grid(p, plan.blocking(), workers);
+  const int64_t workers = useful_workers(plan, team, /*repeats_work=*/true);
+  const Grid grid = choose_grid(p.m, columns.size(), plan.blocking(), workers);
   run_tasks(team, workers, grid.rows * grid.columns, [&](int64_t task) {
     run_task(plan, piece({0, p.m}, plan.blocking().row_unit, grid.rows, task / grid.columns),
-             piece({0, p.n}, kColumnUnit, grid.columns, task % grid.columns));
+             piece(columns, kColumnUnit, grid.columns, task % grid.columns));
   });
 }
 

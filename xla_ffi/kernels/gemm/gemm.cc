@@ -20,8 +20,7 @@ void kernels::gemm_on(const Path& path, const Gemm& problem, const Team& team) {
     return;
   }
   const auto run = [&](bool scales_elements) {
-    const Plan plan(path, problem, scales_elements);
-    (plan.kernel().driver == Driver::kStreamed ? run_streamed : run_blocked)(plan, team);
+    run_plan(Plan(path, problem, scales_elements), team);
   };
   // An infinite scale must meet each element. Scaling a sum instead can only turn a NaN into an
   // infinity, so where the result is no larger than the scales, that is where to look first.

@@ -51,7 +51,8 @@ struct Gemm {
   Operand a;  // (m, k)
   Operand b;  // (k, n), or (n, k) with transpose_b
   bool transpose_b = false;
-  float* c = nullptr;  // (m, n), overwritten
+  float* c = nullptr;   // (m, n), overwritten
+  int64_t other_k = 0;  // of a slice: how much deeper the stored operands are
 };
 
 // The threads that one call may use. `run(tasks, body)` calls body(task, worker) once for each

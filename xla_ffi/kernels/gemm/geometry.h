@@ -49,13 +49,15 @@ JAXCOLL_ALWAYS_INLINE int64_t bits_of(const Operand& x) { return format_of(x.typ
 JAXCOLL_ALWAYS_INLINE int64_t element_size(const Operand& x) { return bits_of(x) / 8; }
 
 // The distances in bytes between the rows of the operands as they are stored.
-JAXCOLL_ALWAYS_INLINE int64_t a_stride(const Gemm& p) { return p.k * element_size(p.a); }
+JAXCOLL_ALWAYS_INLINE int64_t a_stride(const Gemm& p) {
+  return (p.k + p.other_k) * element_size(p.a);
+}
 JAXCOLL_ALWAYS_INLINE int64_t b_stride(const Gemm& p) {
-  return ceil_div((p.transpose_b ? p.k : p.n) * bits_of(p.b), 8);
+  return ceil_div((p.transpose_b ? p.k + p.other_k : p.n) * bits_of(p.b), 8);
 }
 
 JAXCOLL_ALWAYS_INLINE const std::byte* a_at(const Gemm& p, int64_t i, int64_t k) {
-  return static_cast<const std::byte*>(p.a.data) + (i * p.k + k) * element_size(p.a);
+  return static_cast<const std::byte*>(p.a.data) + i * a_stride(p) + k * element_size(p.a);
 }
 
 // Where a kernel reads `b`: all of it as it is stored, or an unpacked block.

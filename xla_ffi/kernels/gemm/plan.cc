@@ -27,6 +27,17 @@ Gemm unpacked(Gemm p) {
   return p;
 }
 
+Gemm sliced(Gemm p, Range depth, float* c) {
+  p.a.data = a_at(p, 0, depth.begin);
+  p.b.data = stored_weights(p).at(depth.begin, 0);
+  p.a.scale.inner = p.a.scale.inner.from(depth.begin);
+  p.b.scale.inner = p.b.scale.inner.from(depth.begin);
+  p.other_k = p.k - depth.size();
+  p.k = depth.size();
+  p.c = c;
+  return p;
+}
+
 }  // namespace
 
 Plan::Plan(const Path& path, const Gemm& problem, bool scales_elements)
@@ -42,6 +53,7 @@ Plan::Plan(const Path& path, const Gemm& problem, bool scales_elements)
       if (needs_unpacking() && kernel.driver != Driver::kBlocked) continue;
       if (!kernel.suits(as_the_kernel_sees_it())) continue;
       blocking_ = kernel.blocking(as_the_kernel_sees_it());
+      cut_at_scales();
       if (!fit_scales()) continue;
       cut_for_blocks();
       return;
@@ -50,15 +62,29 @@ Plan::Plan(const Path& path, const Gemm& problem, bool scales_elements)
   throw std::logic_error("a vector path must end with a kernel that takes every problem");
 }
 
+Plan::Plan(const Plan& whole, Range depth, float* c)
+    : path_(whole.path_),
+      p_(sliced(whole.p_, depth, c)),
+      unpacked_(unpacked(p_)),
+      isa_(whole.isa_),
+      kernel_(whole.kernel_),
+      blocking_(kernel_->blocking(as_the_kernel_sees_it())),
+      a_stretches_(cut_at_changes(p_.k, p_.a.scale, {}, a_memory_)) {
+  cut_at_scales();
+  cut_for_blocks();
+}
+
+void Plan::cut_at_scales() {
+  const Scale& a = kernel_->scaling == Scaling::kSums ? p_.a.scale : Scale{};
+  stretches_ = cut_at_changes(p_.k, a, p_.b.scale, changes_memory_);
+}
+
 bool Plan::fit_scales() {
-  const Scaling scaling = kernel_->scaling;
-  stretches_ = cut_at_changes(p_.k, scaling == Scaling::kSums ? p_.a.scale : Scale{}, p_.b.scale,
-                              changes_memory_);
   const auto is_aligned = [&](const Stretch& s) {
     return (s.depth.begin & (blocking_.alignment - 1)) == 0;
   };
   if (!std::ranges::all_of(stretches_, is_aligned)) return false;
-  switch (scaling) {
+  switch (kernel_->scaling) {
     case Scaling::kElements:
       return true;
     case Scaling::kElementsOfA:  // an 8-bit decoder's gain acts like a scale

@@ -14,7 +14,10 @@ class Plan {
   // Takes the first kernel of the path that suits the problem, which must not be empty, and its
   // scales. With `scales_elements`, no sum is scaled.
   Plan(const Path& path, const Gemm& problem, bool scales_elements = false);
+  // The same kernel for a slice of K, whose product goes to `c`.
+  Plan(const Plan& whole, Range depth, float* c);
 
+  const Path& path() const { return path_; }
   const Gemm& problem() const { return p_; }
   const UnpackLoops& unpack() const { return *path_.unpack; }
   bool needs_unpacking() const { return is_packed(p_.b) && !kernel_->reads_packed; }
@@ -27,8 +30,9 @@ class Plan {
   Work work(Range rows, Range columns, Range pass, Scratch& a, Scratch& sums) const;
 
  private:
-  // Leaves the stretches that end wherever a scale changes, if the kernel applies it after `a` is
-  // decoded. False if the kernel cannot work with those scales.
+  // Ends a stretch wherever a scale changes that the kernel applies after `a` is decoded.
+  void cut_at_scales();
+  // Whether the kernel can work with those stretches and scales.
   bool fit_scales();
   bool are_sums_in_range();
   const Gemm& as_the_kernel_sees_it() const { return needs_unpacking() ? unpacked_ : p_; }
