@@ -265,17 +265,22 @@ Task Link::leave() {
 
 Task Link::reach(Goal goal) {
   goal_ = goal;
-  serve(false);
-  return is_reached() ? Task() : await_goal();
+  return advance() ? Task() : await_goal();
 }
 
 Task Link::await_goal() {
-  while (true) {
-    const bool served = serve(false);
-    if (is_reached()) co_return;
-    if (served) continue;
+  do {
     stop_if_a_rank_gave_up();
     co_await call_.until(*this);
+  } while (!advance());
+}
+
+// Serves readers until the goal is reached. False if they run out of requests first.
+bool Link::advance() {
+  while (true) {
+    const bool served = serve(false);
+    if (is_reached()) return true;
+    if (!served) return false;
   }
 }
 

@@ -95,6 +95,7 @@ class Link : private Watch {
   Task agree_and_leave();
   Task reach(Goal goal);
   Task await_goal();
+  bool advance();
   bool is_reached();
   bool serve(bool only_look);
   void stop_if_a_rank_gave_up();

@@ -114,7 +114,7 @@ class Packed {
   }
 
   std::span<const Reduce> each_;
-  std::vector<const std::byte*> parts_;
+  PerRank<const std::byte*> parts_;
   size_t bytes_;
   Scratch room_;
 };
