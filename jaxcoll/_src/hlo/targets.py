@@ -19,13 +19,11 @@ REDUCE_MANY = "jaxcoll_v1_reduce_many"
 # The collectives whose handlers need no shapes once they have decoded the call.
 CAN_START_LATE = {
     *ONLY_MOVE,
-    *(
-        EXCHANGE_VIEWS,
-        REDUCE_MANY,
-        "jaxcoll_v1_barrier",
-        "jaxcoll_v1_move_rows",
-        "jaxcoll_v1_reduce",
-    ),
+    EXCHANGE_VIEWS,
+    REDUCE_MANY,
+    "jaxcoll_v1_barrier",
+    "jaxcoll_v1_move_rows",
+    "jaxcoll_v1_reduce",
 }
 
 ROLES = {

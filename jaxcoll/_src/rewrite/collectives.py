@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jaxcoll import _native
 from jaxcoll._src.core.groups import Placement
 from jaxcoll._src.core.levels import Levels
 from jaxcoll._src.hlo import arrays, schema, targets
@@ -18,7 +19,7 @@ _BOOLEAN_KINDS = {"maximum": "max", "minimum": "min", "or": "max", "and": "min"}
 _CODES = ("sum", "max", "min")  # in the handler's order
 # In one process both only copy. Less gains by meeting faster, and more by writing past the cache.
 # In between, ours has been slower on an Intel CPU, and is faster on AMD's.
-_INTELS_PATHS = ("amx", "avx512vnni", "avx512")
+_BEST_PATHS_OF_INTEL = ("amx", "avx512vnni", "avx512")
 _EQUAL_GATHER_BYTES = range(2 << 20, (8 << 20) + 1)
 
 
@@ -79,7 +80,7 @@ def plan(node: Node) -> Plan:
 def _xla_gathers_as_fast(node: Node) -> bool:
     return (
         not (node.is_tuple or node.home.program.spans_processes)
-        and placing.vector_path([]) in _INTELS_PATHS
+        and _native.vector_paths()[0] in _BEST_PATHS_OF_INTEL
         and node.array.size * node.array.itemsize in _EQUAL_GATHER_BYTES
         and widening.narrow_source(node.operands[0], node, node, None) is None
     )
