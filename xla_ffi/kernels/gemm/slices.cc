@@ -53,13 +53,14 @@ void add_up(const Plan& plan, const float* products, int64_t slices, int64_t str
 int64_t count_slices(const Plan& plan) {
   constexpr int64_t kEnoughParts = 32;
   constexpr int64_t kPartRows = 64;
-  constexpr int64_t kPartBytes = 512;  // of each row of a (k, n) weight
+  constexpr int64_t kPartColumns = 128;  // of an (n, k) weight
+  constexpr int64_t kPartBytes = 512;    // of each row of a (k, n) weight
   const Gemm& p = plan.problem();
   // These kernels read each stored row to its end.
   if (p.transpose_b && plan.kernel().reads_packed) return 1;
   if (p.k < 2 * least_depth(plan)) return 1;
   const int64_t across =
-      p.transpose_b ? ceil_div(p.n, kColumnUnit) : ceil_div(b_stride(p), kPartBytes);
+      p.transpose_b ? ceil_div(p.n, kPartColumns) : ceil_div(b_stride(p), kPartBytes);
   const int64_t most = std::min({kMaxSlices, kEnoughParts / (across * ceil_div(p.m, kPartRows)),
                                  p.k / std::max(least_depth(plan), 2 * slice_unit(p)),
                                  static_cast<int64_t>(work_of(plan) / kWarmShare)});
