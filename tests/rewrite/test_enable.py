@@ -10,9 +10,9 @@ from programs.sharded_programs import table_of
 from support import assert_same_bits, distinct, make_mesh, on_each, small_integers
 
 import jaxcoll
+from jaxcoll import _native
 from jaxcoll._src.core import jax_private
 from jaxcoll._src.hlo import graph
-from jaxcoll._src.rewrite import placing
 
 
 def compile_on(mesh, function, *arguments):
@@ -100,7 +100,7 @@ def test_what_is_not_understood_stays(enabled):
     [("amx", 1, "jaxcoll"), ("amx", 4, "XLA"), ("amx", 16, "jaxcoll"), ("avx2", 4, "jaxcoll")],
 )
 def test_a_gather_stays_where_xla_is_as_fast(path, mib, route, enabled, monkeypatch):
-    monkeypatch.setattr(placing, "vector_path", lambda _: path)
+    monkeypatch.setattr(_native, "vector_paths", lambda: [path])
     x = jax.ShapeDtypeStruct((2, mib << 17), np.float32)
     assert routes(compile_on(make_mesh(2), lambda x: lax.all_gather(x, "x"), x))[0][2] == route
 
