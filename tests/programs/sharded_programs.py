@@ -4,6 +4,7 @@ All values are integers whose sums f32 holds exactly. So the order of a sum chan
 results must be equal, which also shows a rounding that was added or lost.
 """
 
+import contextlib
 import math
 import random
 import re
@@ -373,9 +374,10 @@ def compare(seeds):
         for program, lowered, plain, wanted in cases:
             # These dots are too small to gain, so most programs overrule that judgement.
             is_judged = program.seed % 4 == 0 or _has_inexact_dot(plain)
-            judge = gains.judge if is_judged else lambda problem: "the test says so"
+            rules = {"judge": lambda problem: "the test says so", "require_size": lambda n, k: None}
+            judging = contextlib.nullcontext() if is_judged else mock.patch.multiple(gains, **rules)
             small = mock.patch.multiple(folding, LEAST_PIECE_BYTES=0, LEAST_ROW_BYTES=0)
-            with mock.patch.object(gains, "judge", judge), small:
+            with judging, small:
                 compiled, results = _outcome(program, lowered)
             for ours, theirs in zip(results, wanted, strict=True):
                 np.testing.assert_array_equal(ours, theirs, f"seed {program.seed}", strict=True)

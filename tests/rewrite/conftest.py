@@ -14,4 +14,5 @@ def enabled():
 @pytest.fixture
 def every_dot(enabled, monkeypatch):
     """The tests' dots are too small to gain."""
+    monkeypatch.setattr(gains, "require_size", lambda n, k: None)
     monkeypatch.setattr(gains, "judge", lambda problem: "the test says so")

@@ -57,11 +57,19 @@ class Node:
         ((user, indices),) = self.uses.items()
         return user if len(indices) == 1 else None
 
+    @cached_property
+    def _array(self) -> Array | None:
+        return Array.of(self.proto.shape)
+
     @property
     def array(self) -> Array:
-        if (array := Array.of(self.proto.shape)) is None:
+        if self._array is None:
             raise LeftAlone("the handlers do not take its type")
-        return array
+        return self._array
+
+    @property
+    def is_array(self) -> bool:
+        return self._array is not None
 
     @property
     def is_packed(self) -> bool:
@@ -70,11 +78,16 @@ class Node:
     @property
     def elements(self) -> Array:
         """Like `array`, but also for one that is packed."""
-        return Array.of_packed(self.proto.shape) or self.array
+        return self._array or Array.of_packed(self.proto.shape) or self.array
 
-    @property
-    def is_array(self) -> bool:
-        return Array.of(self.proto.shape) is not None
+    def set_shape(self, shape: schema.Shape) -> None:
+        """An array's shape may change only through this, since it is read just once."""
+        self.proto.shape.CopyFrom(shape)
+        self._array, self.home.is_edited = Array.of(shape), True
+
+    def set_type_like(self, other: "Node") -> None:
+        self.proto.shape.element_type = other.proto.shape.element_type
+        self.set_shape(self.proto.shape)
 
     @property
     def is_tuple(self) -> bool:

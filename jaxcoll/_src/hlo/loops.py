@@ -83,7 +83,7 @@ def drop_unused(loop: Node, indices: Iterable[int]) -> None:
         if reads[index] == [passed_on] and passed_on.sole_user is body.root:
             zero = loop.home.integer(0, loop)
             given.set_operand(index, zero)
-            passed_on.proto.shape.CopyFrom(zero.proto.shape)
+            passed_on.set_shape(zero.proto.shape)
             for node in _retyped(loop):
                 shape: schema.Shape = node.proto.shape.tuple_shapes[index]
                 shape.CopyFrom(zero.proto.shape)

@@ -50,7 +50,7 @@ def _hide_tokens(program: Program) -> None:
         return
     for token in tokens:
         entry.divert(token, entry.add("after-all", token.proto.shape, [], token))
-        token.proto.shape.CopyFrom(empty.shape())
+        token.set_shape(empty.shape())
     root = entry.root
     parts = [
         entry.call("jaxcoll_order", [], root, {}, empty)

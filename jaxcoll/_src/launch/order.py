@@ -92,6 +92,6 @@ def pass_word(call: Node, earlier: Sequence[Node]) -> Node:
     body.root = body.tuple_of([body.root, word], body.root)
     for node in earlier:
         call.append_operand(node)
-    call.proto.shape.CopyFrom(body.root.proto.shape)
+    call.set_shape(body.root.proto.shape)
     home.divert(call, home.element(call, 0))
     return home.element(call, 1)

@@ -100,4 +100,4 @@ def _keep_memory_kinds(program: Program) -> None:
             entry.root = entry.tuple_of(parts, root)
         else:
             entry.root = entry.add("bitcast", root.proto.shape, [root], root)
-        entry.root.proto.shape.CopyFrom(signature.result)
+        entry.root.set_shape(signature.result)

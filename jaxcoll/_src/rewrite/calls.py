@@ -1,7 +1,6 @@
 """Writes the custom calls that take the place of XLA's instructions."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from jaxcoll._src.core.groups import Placement
 from jaxcoll._src.hlo import schema, sharing
@@ -24,7 +23,7 @@ def emit(
     """A call in the place of `old`. Its attributes include `name` and `why`."""
     home = old.home
     position = home.integer(-1, old) if placement == ALONE else home.partition(old)
-    given = {"detail": "", "params": (), **asdict(placement), **attributes}
+    given = {"detail": "", "params": (), **vars(placement), **attributes}
     name = "jaxcoll_" + str(attributes["name"]).replace(" + ", "_").replace("-", "_")
     return home.call(target, [position, *operands], old, given, result, name)
 

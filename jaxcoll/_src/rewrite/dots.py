@@ -64,12 +64,14 @@ def plan(node: Node) -> Plan:
     # The GEMM streams its second operand. With few rows that is worth transposing the result for.
     is_swapped = second.rows < first.rows and second.rows <= gains.SOME_ROWS
     left, right = (second, first) if is_swapped else (first, second)
+    k = left.node.array.size // left.rows
+    gains.require_size(right.rows, k)  # first, since following the operands takes long
     a = _best(left, node, is_weight=False)
     b, scale = _dequantized(right, node) or (_best(right, node, is_weight=True), None)
     problem = gains.Problem(
         m=left.rows,
         n=right.rows,
-        k=left.node.array.size // left.rows,
+        k=k,
         a_type=a.type,
         b_type=b.type,
         xla_type=right.node.array.type,
@@ -243,5 +245,5 @@ def _round_at_once(call: Node) -> None:
     if call.array.type == "f32" and (found := calls.conversion_after(call)):
         fusion, types = found
         if fusion.array.type in _RESULT_TYPES and types == {"f32", fusion.array.type}:
-            call.proto.shape.element_type = fusion.proto.shape.element_type
+            call.set_type_like(fusion)
             call.home.replace(fusion, call.home.view(call, fusion.array))

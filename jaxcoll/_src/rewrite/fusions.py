@@ -80,7 +80,7 @@ def widen_inside(fusion: Node, wide: Node, narrow: Node) -> None:
     for index in list(wide.uses[fusion]):
         parameter = body.parameters[index]
         body.divert(parameter, body.add("convert", parameter.proto.shape, [parameter], parameter))
-        parameter.proto.shape.element_type = narrow.proto.shape.element_type
+        parameter.set_type_like(narrow)
         fusion.set_operand(index, narrow)
 
 

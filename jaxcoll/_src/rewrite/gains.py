@@ -37,8 +37,7 @@ class Problem:
 
 
 def judge(p: Problem) -> str:
-    """Why the GEMM should win. Raises LeftAlone if it should not."""
-    _require(p, _FLOOR_BESIDE_A_COPY)
+    """Why the GEMM should win, if it has passed `require_size`. Else it raises LeftAlone."""
     is_portable = p.path == "portable"
     is_widened = bits(p.b_type) < bits(p.xla_type)
     if is_widened and not p.is_b_invariant and p.m <= (FEW_ROWS if is_portable else SOME_ROWS):
@@ -47,7 +46,7 @@ def judge(p: Problem) -> str:
         raise LeftAlone("the GEMM is not tuned for this CPU")
     if p.is_b_sliced and p.m <= FEW_ROWS:
         return "XLA would first copy the weight out of its stack"
-    _require(p, _FLOOR["f32" if p.b_type == "f32" else "narrow"])
+    require_size(p.n, p.k, _FLOOR["f32" if p.b_type == "f32" else "narrow"])
     if p.path in BF16_PATHS and holds("bf16", p.a_type) and holds("bf16", p.b_type):
         if p.path == "amx" and p.m > FEW_ROWS:
             return "AMX multiplies bf16"
@@ -64,6 +63,6 @@ def judge(p: Problem) -> str:
     return "it has few rows"
 
 
-def _require(p: Problem, floor: tuple[int, int]) -> None:
-    if p.n * p.k < floor[0] or min(p.n, p.k) < floor[1]:
+def require_size(n: int, k: int, floor: tuple[int, int] = _FLOOR_BESIDE_A_COPY) -> None:
+    if n * k < floor[0] or min(n, k) < floor[1]:
         raise LeftAlone("it is too small to gain")

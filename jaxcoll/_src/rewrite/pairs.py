@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from jaxcoll._src.hlo import sharing, targets
 from jaxcoll._src.hlo.arrays import Array
@@ -97,6 +96,6 @@ def _join(
 ) -> None:
     placement = collective.plan.placement
     marks = {name: collective.call.attributes[name] for name in ("is_guest", "call")}
-    attributes = {**product.attributes, **asdict(placement), **marks, **attributes}
+    attributes = {**product.attributes, **vars(placement), **marks, **attributes}
     call = calls.emit(later, targets.MATMUL, operands, result, placement, attributes)
     later.home.replace(later, later.home.view(call, later.array))

@@ -60,8 +60,8 @@ def _between(node: Node, operands: list[Node], split: Levels) -> Node:
     pieces = split.hosts if node.opcode == "all-gather" else 1
     shapes = [Array.dense(x.array.type, [pieces, x.array.dims[1]]).shape() for x in operands]
     between = node.home.adopt(node.proto, operands, node.position, _BETWEEN)
+    between.set_shape(arrays.tuple_shape(shapes) if node.is_tuple else shapes[0])
     proto = between.proto
-    proto.shape.CopyFrom(arrays.tuple_shape(shapes) if node.is_tuple else shapes[0])
     proto.dimensions[:] = [0] * len(proto.dimensions)
     proto.ClearField("original_value")
     groups.set_groups(proto, split.between)
