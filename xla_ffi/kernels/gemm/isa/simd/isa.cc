@@ -24,8 +24,8 @@ bool suits_slabs(const Gemm& p) {
 }
 
 bool suits_strips(const Gemm& p) {
-  return !p.transpose_b && can_stream(p, element_size(p.b) == 1 ? kMinSlabRows - 1 : kTileRows) &&
-         p.n >= strip_width(p);
+  const int64_t most = element_size(p.b) == 1 ? kMinSlabRows - 1 : has_long_rows(p) ? kTileRows : 8;
+  return !p.transpose_b && can_stream(p, most) && p.n >= strip_width(p);
 }
 
 // Many rows repay full decoding. Wide types gain less from compact panels.
@@ -41,14 +41,11 @@ Blocking strip_blocking(const Gemm& p, int64_t depth) {
   return {.stretch = depth, .max_columns = 65536 / p.m};
 }
 
-// Slabs and wide types read all rows of a stretch side by side. A cache set holds eight, and memory
-// is faster with fewer streams.
+// Slabs read all rows of a stretch side by side, and memory is faster with fewer streams.
 Blocking slab_blocking(const Gemm& p) {
   return strip_blocking(p, kMaxSlabDepth / (p.m <= 8 ? 2 : 1));
 }
-Blocking strip_blocking(const Gemm& p) {
-  return strip_blocking(p, element_size(p.b) == 1 ? 128 : b_stride(p) >= 4096 ? 8 : 16);
-}
+Blocking strip_blocking(const Gemm& p) { return strip_blocking(p, 512); }
 
 Blocking panel_blocking(const Gemm& p) {
   Blocking blocking = {.stretch = 512,

@@ -63,6 +63,15 @@ inline void stream_dots(const Work& w, const Block& block) {
 
 inline int64_t strip_width(const Gemm& p) { return strip_vectors(element_size(p.b), p.m) * kLanes; }
 
+// Those of a (k, n) weight, which may then all fall into the same cache sets.
+inline bool has_long_rows(const Gemm& p) { return b_stride(p) >= 4096; }
+
+// The rows of a wide weight that are read side by side. More repay the sums' trips to memory, but a
+// cache set holds only eight. The loops for 8-bit types take whole stretches.
+inline int64_t streams_of(const Gemm& p) {
+  return element_size(p.b) == 1 ? INT64_MAX : p.m < 4 || has_long_rows(p) ? 8 : 16;
+}
+
 // Takes one stretch of a (k, n) weight at a time, so that each of its rows is read in one go.
 // multiply(strips) covers all rows of `a`, and gets up to `step` strips.
 template <class Multiply>
@@ -86,19 +95,22 @@ JAXCOLL_INLINE void sweep_strips(const Work& w, const Block& block, int64_t step
   strips.partial = partial;
   for (const Stretch& stretch : block.stretches) {
     const float* const factors = column_factors.of(read, {&stretch, 1}).data;
-    strips.depth = stretch.depth.size();
-    const auto add = [&](int64_t column, int64_t adjacent, int64_t slot) {
-      strips.a = w.a.data<float>() + stretch.depth.begin;
-      strips.b = block.b.at(stretch.depth.begin, column);
-      strips.count = adjacent;
-      strips.factors = factors + (column - read.begin);
-      strips.sums = sums + slot * p.m;
-      multiply(strips);
-    };
-    for (int64_t done = 0; done < count; done += step) {
-      add(columns.begin + done * width, lesser(step, count - done), done * width);
-    }
-    if (whole < columns.size()) add(columns.end - width, 1, whole);
+    for_each_turn(stretch.depth, streams_of(p), [&](int64_t first, int64_t depth, int64_t spacing) {
+      strips.depth = depth;
+      strips.spacing = spacing;
+      const auto add = [&](int64_t column, int64_t adjacent, int64_t slot) {
+        strips.a = w.a.data<float>() + first;
+        strips.b = block.b.at(first, column);
+        strips.count = adjacent;
+        strips.factors = factors + (column - read.begin);
+        strips.sums = sums + slot * p.m;
+        multiply(strips);
+      };
+      for (int64_t done = 0; done < count; done += step) {
+        add(columns.begin + done * width, lesser(step, count - done), done * width);
+      }
+      if (whole < columns.size()) add(columns.end - width, 1, whole);
+    });
   }
 
   for (int64_t j = 0; j < columns.size(); j += width) {

@@ -13,6 +13,7 @@ struct Strips {
   const std::byte* b;
   int64_t b_stride;  // in bytes
   int64_t depth;
+  int64_t spacing;       // for wide types: the distance along K between the `depth` rows
   int64_t count;         // of strips, each strip_vectors() wide
   const float* factors;  // one for each column
   float* sums;           // by strip, row and column
@@ -25,8 +26,21 @@ constexpr int strip_vectors(int64_t element_size, int64_t rows) {
   return element_size == 1 || rows == 1 ? 8 : rows == 2 ? 4 : 2;
 }
 
-// Loops prefetch their next rows a little further on, where those fall into other cache sets.
-inline constexpr int64_t kPrefetchSkew = 4 * kCacheLine;
+// Rows that are read side by side lie far apart, and the next turn takes their neighbours. Each is
+// then one long stream, which a core reads up to twice as fast as adjacent rows that share pages.
+// Calls turn(first, count, spacing), with fewer than `streams` rows only for the last.
+template <class Turn>
+JAXCOLL_INLINE void for_each_turn(Range rows, int64_t streams, const Turn& turn) {
+  while (rows.size() >= streams) {
+    // An odd spacing spreads the streams over the cache's sets.
+    const int64_t spacing = (rows.size() / streams - 1) | 1;
+    for (int64_t i = 0; i < spacing; ++i) turn(rows.begin + i, streams, spacing);
+    rows.begin += streams * spacing;
+  }
+  if (rows.size() > 0) turn(rows.begin, rows.size(), 1);
+}
+
+inline constexpr int64_t kStreamAhead = 4 * kCacheLine;
 
 // For wide types: a strip's sums stay in registers.
 template <DType kType, int kRows>
@@ -41,13 +55,13 @@ void multiply_strips(const Strips& work) {
     F32 sums[kRows][kWidth];
     clear(sums);
     for (int64_t k = 0; k < s.depth; ++k) {
-      const std::byte* const in = s.b + strip * kBytes + k * s.b_stride;
-      prefetch_span<kBytes>(in, s.depth * s.b_stride + kPrefetchSkew);
+      const std::byte* const in = s.b + strip * kBytes + k * s.spacing * s.b_stride;
+      prefetch_span<kBytes>(in, kStreamAhead);
       JAXCOLL_UNROLL
       for (int v = 0; v < kWidth; v += kStep) {
         F32 b[kStep];
         decode<kType>(in + v * kLanes * kSize<kType>, b);
-        add_outer(s.a + k, s.a_stride, b, v, sums);
+        add_outer(s.a + k * s.spacing, s.a_stride, b, v, sums);
       }
     }
     JAXCOLL_UNROLL
@@ -68,22 +82,21 @@ void multiply_strips(const Strips& work) {
 template <DType kType, int kRows, int kDepth>
 class BytePass {
  public:
-  [[gnu::noinline]] static void run(const Strips& s, int64_t first) {
+  [[gnu::noinline]] static void run(const Strips& s, int64_t first, int64_t spacing) {
     F32 a[kDepth][kRows];
     alignas(kCacheLine) Slots slots[2];
-    const int64_t stride = s.b_stride;
-    const int64_t ahead = kDepth * stride + kPrefetchSkew;
-    const std::byte* in = s.b + first * stride;
+    const int64_t stride = spacing * s.b_stride;
+    const std::byte* in = s.b + first * s.b_stride;
     JAXCOLL_UNROLL
     for (int k = 0; k < kDepth; ++k) {
       JAXCOLL_UNROLL
-      for (int i = 0; i < kRows; ++i) a[k][i] = splat(s.a[i * s.a_stride + first + k]);
+      for (int i = 0; i < kRows; ++i) a[k][i] = splat(s.a[i * s.a_stride + first + k * spacing]);
     }
     fill(in, stride, slots[0]);
     float* sums = s.partial;
     for (const std::byte* const last = in + (s.count - 1) * 2 * kHalf;; in += 2 * kHalf) {
       JAXCOLL_UNROLL
-      for (int k = 0; k < kDepth; ++k) prefetch(in + k * stride, ahead);
+      for (int k = 0; k < kDepth; ++k) prefetch(in + k * stride, 2 * kStreamAhead);
       fill(in + kHalf, stride, slots[1]);
       add(a, in, stride, slots[0], sums);
       if (in != last) fill(in + 2 * kHalf, stride, slots[0]);
@@ -130,9 +143,10 @@ template <DType kType, int kRows>
 void multiply_byte_strips(const Strips& work) {
   constexpr int kDepth = 4;
   const Strips s = work;  // a copy cannot alias the stores
-  int64_t k = 0;
-  for (; k + kDepth <= s.depth; k += kDepth) BytePass<kType, kRows, kDepth>::run(s, k);
-  for (; k < s.depth; ++k) BytePass<kType, kRows, 1>::run(s, k);
+  for_each_turn({0, s.depth}, kDepth, [&](int64_t first, int64_t count, int64_t spacing) {
+    if (count == kDepth) return BytePass<kType, kRows, kDepth>::run(s, first, spacing);
+    for (int64_t k = first; k < first + count; ++k) BytePass<kType, kRows, 1>::run(s, k, 1);
+  });
 
   constexpr int64_t kColumns = strip_vectors(1, kRows) * kLanes;
   for (int64_t strip = 0; strip < s.count; ++strip) {
