@@ -52,7 +52,22 @@ struct Scattered {
   Layout layout;
 };
 
+// Long runs have loops of their own.
+inline void test_long_copies() {
+  for (const size_t bytes : {size_t{512} << 10, (size_t{1} << 20) + 16'383}) {
+    for (const Stores stores : {Stores::kCached, Stores::kStreaming}) {
+      std::vector<std::byte> from(bytes), to(bytes + 2);
+      for (std::byte& byte : from) byte = static_cast<std::byte>(random_bits());
+      copy(Layout::dense(&to[1], bytes), 0, Layout::dense(from.data(), bytes), 0, bytes, stores);
+      from.insert(from.begin(), std::byte{0});
+      from.push_back(std::byte{0});
+      require(to == from, "a long copy is wrong");
+    }
+  }
+}
+
 inline void test_copies() {
+  test_long_copies();
   constexpr size_t kElements[] = {1, 2, 3, 4, 4, 8, 8, 12, 16, 32, 100, 300};
   constexpr size_t kSides[] = {2, 3, 4, 7, 16, 19, 64, 70, 260};
   for (int round = 0; round < 600; ++round) {

@@ -34,6 +34,21 @@ void copy_prefetching(std::byte* to, const std::byte* from, size_t bytes) {
   std::memcpy(to + done, from + done, bytes - done);
 }
 
+// Past its L2 cache, a Zen 3 copies several far-apart streams up to a quarter faster than one.
+bool gains_from_interleaving(size_t bytes) {
+  return bytes >= size_t{512} << 10 && __builtin_cpu_is("znver3");
+}
+
+void copy_interleaving(std::byte* to, const std::byte* from, size_t bytes) {
+  constexpr size_t kParts = 4, kStep = 4 * kLine, kPage = 4096;
+  // The parts start in different cache sets.
+  const size_t part = bytes / kParts / kPage * kPage - kPage / kParts;
+  for (size_t done = 0; done < part; done += kStep) {
+    for (size_t at = done; at < kParts * part; at += part) std::memcpy(to + at, from + at, kStep);
+  }
+  std::memcpy(to + kParts * part, from + kParts * part, bytes - kParts * part);
+}
+
 }  // namespace
 #endif
 
@@ -63,6 +78,7 @@ void copy_run(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused
     _mm_sfence();  // no atomic orders these stores
     return;
   }
+  if (gains_from_interleaving(bytes)) return copy_interleaving(to, from, bytes);
 #endif
   std::memcpy(to, from, bytes);
 }
