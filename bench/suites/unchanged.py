@@ -181,7 +181,8 @@ def _programs(session: Session) -> None:
     """Programs in plain JAX, on two devices unless one is named.
 
     The Llama has SmolLM2-135M's sizes and random weights. The last ratio is XLA's time to compile
-    over the time with the pass.
+    over the time with the pass. Both forms of the scan are slowed by the benchmark's single malloc
+    arena, for which XLA's small dots on the two devices compete.
     """
     fewer = {name: make for name, make in _PROGRAMS.items() if not name.endswith("-parallel")}
     _measure(session, session.pick(_PROGRAMS, quick=fewer, check=_PROGRAMS))

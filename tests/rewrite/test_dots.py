@@ -162,6 +162,16 @@ def test_other_dots_stay(shapes, dtype, reason, enabled):
     assert [row[3:] for row in table_of(compiled)] == [["XLA", reason]]
 
 
+def test_a_thin_f32_weight_is_taken_only_where_that_was_measured():
+    flags = {"transpose_a": True, "transpose_b": False, "transpose_result": True}
+    flags |= {"is_b_sliced": False, "is_b_invariant": False}
+    problem = gains.Problem(4, 256, 8192, "f32", "f32", "f32", **flags, path="avx2")
+    assert gains.judge(problem) == "it has few rows"
+    for change in {"path": "x86"}, {"m": 1}, {"m": 7}, {"n": 64}, {"transpose_b": True}:
+        with pytest.raises(graph.LeftAlone):
+            gains.judge(replace(problem, **change))
+
+
 def test_many_rows_of_bf16_need_a_cpu_that_multiplies_it():
     flags = dict.fromkeys(
         ["transpose_a", "transpose_b", "transpose_result", "is_b_invariant"], False

@@ -14,7 +14,10 @@ BF16_PATHS = "amx", "avx512bf16"  # on these the GEMM can gain with any number o
 # The least elements and the shortest side of a weight. Below the first a call and the waking of
 # threads cost what they save, and below the second the GEMM's tiles are not full.
 _FLOOR_BESIDE_A_COPY = 2**15, 64
-_FLOOR = {"f32": (2**20, 512), "narrow": (2**17, 128)}
+_NARROW_FLOOR = 2**17, 128
+_F32_FLOOR = 2**20, 512
+_F32_FLOOR_FOR_A_TILE = 2**18, 128
+_TILE_ROWS = 6  # on the path avx2, the only one on which that lower floor was measured
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ def judge(p: Problem) -> str:
         raise LeftAlone("the GEMM is not tuned for this CPU")
     if p.is_b_sliced and p.m <= FEW_ROWS:
         return "XLA would first copy the weight out of its stack"
-    require_size(p.n, p.k, _FLOOR["f32" if p.b_type == "f32" else "narrow"])
+    require_size(p.n, p.k, _floor_of(p))
     if p.path in BF16_PATHS and holds("bf16", p.a_type) and holds("bf16", p.b_type):
         if p.path == "amx" and p.m > FEW_ROWS:
             return "AMX multiplies bf16"
@@ -61,6 +64,12 @@ def judge(p: Problem) -> str:
     if p.b_type == "f32" and (p.m == 1 or (p.transpose_b and p.transpose_a)):
         raise LeftAlone("XLA also reads this weight only once")
     return "it has few rows"
+
+
+def _floor_of(p: Problem) -> tuple[int, int]:
+    if p.b_type != "f32":
+        return _NARROW_FLOOR
+    return _F32_FLOOR_FOR_A_TILE if p.path == "avx2" and p.m <= _TILE_ROWS else _F32_FLOOR
 
 
 def require_size(n: int, k: int, floor: tuple[int, int] = _FLOOR_BESIDE_A_COPY) -> None:

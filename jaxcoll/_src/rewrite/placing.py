@@ -27,7 +27,7 @@ def vector_path(processes: Iterable[int]) -> str:
     if len(processes) <= 1:
         return _native.vector_path()
     is_one_host = len(set(map(hosts.known_hosts().get, processes))) == 1
-    return best if is_one_host else "avx2"
+    return best if is_one_host else "x86"  # for which only the rules of all its paths hold
 
 
 def place(collective: Node) -> Placement:
