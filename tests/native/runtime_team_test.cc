@@ -1,5 +1,9 @@
 // Teams as on a large host: far more threads than this machine has cores.
 // Tasks here may wait for each other, since the test knows which helpers are free.
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <ctime>
 #include <filesystem>
@@ -39,6 +43,28 @@ void small_work_wakes_one_helper() {
   std::latch both(2);
   make_team(64).run(2, [&](int64_t, int) { both.arrive_and_wait(); });
   expect(count_helpers() == 1, "two tasks need one helper");
+}
+
+void a_helper_that_is_moved_aside_gets_its_cores_back() {
+  cpu_set_t allowed, seen;
+  expect(sched_getaffinity(0, sizeof(allowed), &allowed) == 0, "the leader's cores");
+  for (int loop = 0; loop < 50; ++loop) {
+    std::latch both(2);
+    pid_t helper = 0;
+    int core = 0;
+    make_team(2).run(2, [&](int64_t, int worker) {
+      both.arrive_and_wait();
+      if (worker == 0) return;
+      helper = static_cast<pid_t>(syscall(SYS_gettid));
+      core = sched_getcpu();
+    });
+    expect(sched_getaffinity(helper, sizeof(seen), &seen) == 0 && CPU_EQUAL(&seen, &allowed),
+           "a helper keeps all cores");
+    CPU_ZERO(&seen);
+    CPU_SET(core, &seen);
+    sched_setaffinity(0, sizeof(seen), &seen);
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+  }
 }
 
 void a_whole_team_turns_up() {
@@ -102,6 +128,7 @@ void idle_helpers_sleep() {
 
 void test_teams() {
   small_work_wakes_one_helper();
+  a_helper_that_is_moved_aside_gets_its_cores_back();
   a_whole_team_turns_up();
   a_team_starts_without_helpers_and_takes_them_when_they_are_free();
   ranks_share_the_helpers();

@@ -1,6 +1,9 @@
 #include "cpu/os/workers.h"
 
 #include <pthread.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -89,10 +92,14 @@ class alignas(64) Helper {
  private:
   void run(bool may_linger);
   Loop& await_loop(bool may_linger);
+  void wake();
+  void wake_elsewhere(int core);
 
   std::atomic<void*> loop_{nullptr};  // assigned and not yet begun; `this` while it helps
   std::atomic<uint32_t> is_asleep_{0};
   std::atomic<bool> has_thread_{false};
+  std::atomic<int> core_{-1};  // on which it waits
+  pid_t thread_ = 0;           // is set before `core_`
 };
 
 struct Helpers {
@@ -188,10 +195,31 @@ class Loop {
   std::exception_ptr error_;
 };
 
+void Helper::wake() {
+  if (is_asleep_ != 0 && is_asleep_.exchange(0) != 0) futex_wake(&is_asleep_);
+}
+
+// XLA goes on with whichever thread ends an op, which is often the one on the helper's core. Linux
+// would leave the helper queued behind it for a whole matmul, while another core is idle.
+void Helper::wake_elsewhere(int core) {
+  core_ = -1;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return wake();
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  const bool is_moved = sched_setaffinity(thread_, sizeof(others), &others) == 0;
+  wake();
+  if (is_moved) sched_setaffinity(thread_, sizeof(allowed), &allowed);
+}
+
 bool Helper::assign(Loop& loop, bool may_linger) {
   void* none = nullptr;
   if (loop_ != nullptr || !loop_.compare_exchange_strong(none, &loop)) return false;
-  if (is_asleep_ != 0 && is_asleep_.exchange(0) != 0) futex_wake(&is_asleep_);
+  if (const int core = core_; may_linger && core >= 0 && core == sched_getcpu()) {
+    wake_elsewhere(core);
+  } else {
+    wake();
+  }
   if (has_thread_ || has_thread_.exchange(true)) return true;
   try {
     std::thread([=, this] { run(may_linger); }).detach();
@@ -208,6 +236,7 @@ Loop& Helper::await_loop(bool may_linger) {
   // System calls would slow a leader that is on the other thread of this core.
   constexpr Time kSpinBeforeYield = 10 * kMicrosecond;
   for (Time start = now();;) {
+    if (const int core = sched_getcpu(); core != core_) core_ = core;
     if (spin([&] { return loop_ != nullptr; })) {
       if (void* loop = loop_; loop != nullptr && loop_.compare_exchange_strong(loop, this)) {
         return *static_cast<Loop*>(loop);
@@ -225,6 +254,7 @@ Loop& Helper::await_loop(bool may_linger) {
 
 void Helper::run(bool may_linger) {
   pthread_setname_np(pthread_self(), "jaxcoll-helper");
+  thread_ = static_cast<pid_t>(syscall(SYS_gettid));
   while (true) {
     Loop& loop = await_loop(may_linger);
     loop.help();
