@@ -62,8 +62,8 @@ if(JAXCOLL_PYTHON)
   find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_folder}/cmake NO_DEFAULT_PATH)
 
   add_library(jaxcoll_handlers OBJECT xla_ffi/handlers/decode.cc xla_ffi/handlers/entry.cc
-              xla_ffi/handlers/decode_attention.cc xla_ffi/handlers/frame.cc
-              xla_ffi/handlers/attributes.cc)
+              xla_ffi/handlers/decode_attention.cc xla_ffi/handlers/decode_matmul.cc
+              xla_ffi/handlers/frame.cc xla_ffi/handlers/attributes.cc)
   set_target_properties(jaxcoll_handlers PROPERTIES UNITY_BUILD ${JAXCOLL_UNITY})
   target_include_directories(jaxcoll_handlers SYSTEM PUBLIC ${jaxlib_folder}/include)
   target_link_libraries(jaxcoll_handlers PUBLIC jaxcoll_kernels)
