@@ -68,7 +68,10 @@ def running(command: list[str], **options: Any) -> Iterator[subprocess.Popen]:
         try:
             yield process
         finally:
-            process.terminate()
+            process.terminate()  # first, so that an mpiexec ends its ranks
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()  # jax.distributed takes SIGTERM for a mere notice
 
 
 def free_port() -> int:

@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from bench import ranks
-from bench.session import Session
-from jaxcoll import Comparison, Timing, compare
+from bench.session import Session, least_seconds
+from jaxcoll import Comparison, Timing
 
 Repeater = Callable[[int], Any]  # runs its op that many times
 
@@ -94,15 +93,9 @@ def checked_loop(
     return loop
 
 
-def _least_seconds(repeater: Repeater, times: int) -> float:
-    """Equal in all processes, since they must repeat equally often."""
-    timing = compare({"": partial(repeater, times)}, rounds=2, warmup=0, calls=1)[""]
-    return float(multihost_utils.process_allgather(np.float32(min(timing.samples))).min())
-
-
 def _repetitions(repeater: Repeater, seconds: float) -> int:
     times = 1
-    while (elapsed := _least_seconds(repeater, times)) < seconds / 4:
+    while (elapsed := least_seconds(partial(repeater, times))) < seconds / 4:
         times *= 8
     return max(math.ceil(times * seconds / elapsed), 1)
 
@@ -115,6 +108,6 @@ def compare_loops(session: Session, repeaters: Mapping[str, Repeater]) -> Compar
     times = session.compare(functions, calls=1)
     for name, timing in times.items():
         # Launching costs mpi4jax the most, and is no part of the op.
-        launch = min(_least_seconds(repeaters[name], 0), seconds / 10)
+        launch = min(least_seconds(partial(repeaters[name], 0)), seconds / 10)
         times[name] = Timing(tuple((sample - launch) / counts[name] for sample in timing.samples))
     return times

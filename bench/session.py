@@ -2,11 +2,16 @@
 
 import itertools
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from bench.results import Ratio, Row, SuiteResult
 from bench.tables import describe, format_ratio, has_words
@@ -42,8 +47,12 @@ class Session:
     def compare(self, functions: Mapping[Any, Callable[[], Any]], **options: Any) -> Comparison:
         """Times functions that have already run once, to be checked."""
         rounds, seconds = _EFFORT[self.mode]
-        defaults = {"rounds": rounds, "warmup": 0, "min_time": seconds}
-        return compare(functions, **defaults | options)
+        options = {"rounds": rounds, "warmup": 0, "min_time": seconds} | options
+        if jax.distributed.is_initialized() and "calls" not in options:
+            # By their own clocks, the processes would make different numbers of calls, and hang.
+            least = min(least_seconds(function) for function in functions.values())
+            options["calls"] = max(math.ceil(options["min_time"] / least), 1)
+        return compare(functions, **options)
 
     def fastest(self, functions: Mapping[T, Callable[[], Any]]) -> T:
         """The winner of a short trial. It is timed afresh, so luck here gains it nothing."""
@@ -69,6 +78,12 @@ class Session:
             print(f"  {progress}", file=sys.stderr, flush=True)
             with open(self.log, "a") as log:
                 print(json.dumps(entry), file=log)
+
+
+def least_seconds(function: Callable[[], Any]) -> float:
+    """Equal in all processes, so that they can repeat it equally often."""
+    timing = compare({"": function}, rounds=2, warmup=0, calls=1)[""]
+    return float(multihost_utils.process_allgather(np.float32(min(timing.samples))).min())
 
 
 def read_log(path: str, mode: str) -> SuiteResult:

@@ -1,14 +1,19 @@
 """The benchmark's own checks must be able to fail, and its reports must say what was measured."""
 
 import json
+import os
 import re
 import shutil
+import sys
+import time
 from dataclasses import asdict
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import multihost_utils
 
 import jaxcoll
 from bench import ROOT, changes, headlines, loops, manual, plain, ranks, tables
@@ -191,6 +196,18 @@ def test_match_takes_whole_words():
 def test_a_job_that_fails_is_noticed():
     with pytest.raises(ChildProcessError, match="t failed"):
         Job(len).run(Session("t"))
+
+
+def _count_calls_of_unequal_length(session):
+    made = []
+    session.compare({"": lambda: made.append(time.sleep(0.001 + 0.004 * jax.process_index()))})
+    first, second = multihost_utils.process_allgather(np.int32(len(made)))
+    assert first == second
+
+
+def test_the_processes_of_a_job_make_equally_many_calls(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # to find this module
+    Job(_count_calls_of_unequal_length, devices=1, pair="processes").run(Session("x", "quick"))
 
 
 def test_notebooks_are_stored_without_outputs():
