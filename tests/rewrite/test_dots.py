@@ -167,7 +167,7 @@ def test_a_thin_f32_weight_is_taken_only_where_that_was_measured():
     flags |= {"is_b_sliced": False, "is_b_invariant": False}
     problem = gains.Problem(4, 256, 8192, "f32", "f32", "f32", **flags, path="avx2")
     assert gains.judge(problem) == "it has few rows"
-    for change in {"path": "x86"}, {"m": 1}, {"m": 7}, {"n": 64}, {"transpose_b": True}:
+    for change in {"path": "x86"}, {"m": 1}, {"m": 5}, {"n": 64}, {"transpose_b": True}:
         with pytest.raises(graph.LeftAlone):
             gains.judge(replace(problem, **change))
 

@@ -16,8 +16,8 @@ BF16_PATHS = "amx", "avx512bf16"  # on these the GEMM can gain with any number o
 _FLOOR_BESIDE_A_COPY = 2**15, 64
 _NARROW_FLOOR = 2**17, 128
 _F32_FLOOR = 2**20, 512
-_F32_FLOOR_FOR_A_TILE = 2**18, 128
-_TILE_ROWS = 6  # on the path avx2, the only one on which that lower floor was measured
+# It was measured only on the path avx2. With more rows, some such dots are no faster than XLA's.
+_LOW_F32_FLOOR, _ROWS_FOR_LOW_FLOOR = (2**18, 128), 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def judge(p: Problem) -> str:
 def _floor_of(p: Problem) -> tuple[int, int]:
     if p.b_type != "f32":
         return _NARROW_FLOOR
-    return _F32_FLOOR_FOR_A_TILE if p.path == "avx2" and p.m <= _TILE_ROWS else _F32_FLOOR
+    return _LOW_F32_FLOOR if p.path == "avx2" and p.m <= _ROWS_FOR_LOW_FLOOR else _F32_FLOOR
 
 
 def require_size(n: int, k: int, floor: tuple[int, int] = _FLOOR_BESIDE_A_COPY) -> None:
