@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "kernels/gemm/drivers.h"
+#include "kernels/reduce/loops.h"
 
 namespace jaxcoll::kernels {
 namespace {
