@@ -1,5 +1,6 @@
 """Runs a function of tests/programs in fresh processes, alone or as a job on loopback."""
 
+import atexit
 import contextlib
 import faulthandler
 import importlib
@@ -68,10 +69,18 @@ class Member:
         self._log.close()
 
 
+_reserved = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, or a test in another worker could draw it before its server has started."""
+    if len(_reserved) == 8:
+        _reserved.pop(0).close()
+    _reserved.append(holder := socket.socket())
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # lets that server bind it too
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 @contextlib.contextmanager
