@@ -1,4 +1,5 @@
-// For the benchmark: a chain of products with nothing around the kernel, not even its planning.
+// For the benchmark: a chain of products with nothing around the kernel. They are planned ahead,
+// but for their slices.
 #pragma once
 
 #include <nanobind/ndarray.h>
